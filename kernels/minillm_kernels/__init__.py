@@ -1,0 +1,80 @@
+"""The ops of a transformer: tensors in, tensors out.
+
+Each op has a torch reference, a Numba kernel (cpu/) and a Triton kernel (cuda/), chosen here by device.
+
+Shapes: T token rows, W width, H query heads, G KV heads, D head size, S cache slots, K of top-k.
+Dtypes: whatever feeds a matrix product is in the weights' dtype. Sums, scores and the residual stream are float32.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from minillm_kernels import reference
+from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, Layout, Segment, needs_gradient
+from minillm_kernels.reference import attention_rows
+
+__all__ = [
+    "MAX_TOP_K",
+    "Activation",
+    "Attended",
+    "Layout",
+    "Segment",
+    "activated_linear",
+    "attention",
+    "attention_rows",
+    "linear",
+    "norm",
+    "rotate_and_store",
+]
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """RMSNorm over the last axis of float32 `x`, or LayerNorm if there is a bias. The result has the weight's dtype."""
+    return _back_end(x, weight, bias).norm(x, weight, bias, eps)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[T, in] times [out, in] transposed, plus the bias: [T, out] in float32."""
+    return _back_end(x, weight, bias).linear(x, weight, bias)
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
+    """`linear`, then the activation, in the weight's dtype. If gated: activation(first half) * second half."""
+    return _back_end(x, weight, bias).activated_linear(x, weight, bias, activation, gated)
+
+
+def rotate_and_store(qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """Apply RoPE, write keys and values to the cache, and return the queries [T, H, D] in the cache's dtype.
+
+    qkv: float32 [T, H + 2G, D]. keys, values: [G, S, D]. slots: int64 [T].
+    turns: float32 [T, 2, R / 2], cos then sin, for the first R dimensions of a head. R may be 0.
+    """
+    return _back_end(qkv, keys, values).rotate_and_store(qkv, turns, keys, values, slots)
+
+
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None = None, top_k: int = 0
+) -> Attended:
+    """Attend from q [T, H, D] over the cache [G, S, D] without building the matrix. Head h reads KV head h // (H / G).
+
+    `top_k` never changes a bit of the output. Slots outside the layout may hold anything, NaN included.
+    """
+    return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k)
+
+
+def _back_end(x: Tensor, *others: Tensor | None) -> "ModuleType":
+    if needs_gradient(x, *others):
+        return reference
+    return _kernels("cpu") if x.is_cpu else _kernels("cuda") if x.is_cuda else reference
+
+
+@cache
+def _kernels(device_type: str) -> "ModuleType":
+    # Numba and Triton are slow to import, and a machine needs only one of them.
+    return import_module(f"minillm_kernels.{device_type}")

@@ -1,0 +1,45 @@
+"""A small transformer runtime that shows attention at full speed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from minillm import analysis
+    from minillm.checkpoint import load, load_model, load_tokenizer, save
+    from minillm.decoding import Generation, Sampling, generate, generate_many, observe, stream
+    from minillm.errors import MinillmError
+    from minillm.model import Cache, Watch, hooks
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cache",
+    "Generation",
+    "MinillmError",
+    "Sampling",
+    "Watch",
+    "analysis",
+    "generate",
+    "generate_many",
+    "hooks",
+    "load",
+    "load_model",
+    "load_tokenizer",
+    "observe",
+    "save",
+    "stream",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes a second, which `minillm --help` should not pay.
+    if name == "analysis":
+        return import_module("minillm.analysis")
+    if name in __all__:
+        for home in ("errors", "model", "decoding", "checkpoint"):
+            if hasattr(module := import_module(f"minillm.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'minillm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,2 @@
+class MinillmError(ValueError):
+    """Something the user can put right. The message is one line that names the cause."""
