@@ -1,0 +1,154 @@
+"""The forward pass of every family.
+
+Tokens of all sequences lie along one axis, T; the Batch says which belong together. W is the width, H the query heads,
+G the KV heads and D the head size. The residual stream is float32 whatever the weights are.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import minillm_kernels as kernels
+from minillm.errors import MinillmError
+from minillm.model.batch import Batch
+from minillm.model.cache import Cache, Pool
+from minillm.model.config import Config
+from minillm.model.hooks import Hook
+from minillm.model.layers import Embedding, Linear, Norm
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer = config, layer
+        self.qkv = Linear(config.width, (config.n_heads + 2 * config.n_kv_heads) * config.head_size, config.qkv_bias)
+        self.out = Linear(config.n_heads * config.head_size, config.width, config.out_bias)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = Norm(config, config.head_size), Norm(config, config.head_size)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config, layer = self.config, self.layer
+        qkv = self.qkv(x).view(x.shape[0], -1, config.head_size)  # [T, H + 2G, D]
+        if config.qk_norm:
+            q, k, v = qkv.split([config.n_heads, config.n_kv_heads, config.n_kv_heads], dim=1)
+            qkv = torch.cat([self.q_norm(q.contiguous()), self.k_norm(k.contiguous()), v], dim=1)
+
+        keys, values = batch.pool.layer(layer)  # [G, slot, D]
+        turns, slots = batch.turns_and_slots(x.device)
+        q = batch.hook("q", layer, kernels.rotate_and_store(qkv, turns, keys, values, slots))
+        if batch.hooked("k", layer):
+            keys[:, slots] = batch.hook("k", layer, keys[:, slots].transpose(0, 1)).transpose(0, 1)
+
+        heads = batch.hook("heads", layer, batch.attend(layer, q, keys, values))  # [T, H, D]
+        return batch.hook("attn_out", layer, self.out(heads.flatten(1)))
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.config, self.layer = config, layer
+        self.up = Linear(config.width, config.mlp_width * (1 + config.gated_mlp), config.mlp_bias)  # gate rows first
+        self.down = Linear(config.mlp_width, config.width, config.mlp_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config, up = self.config, self.up
+        active = kernels.activated_linear(x, up.weight, up.bias, config.activation, config.gated_mlp)
+        out: Tensor = self.down(batch.hook("mlp_act", self.layer, active))
+        return out
+
+
+class Experts(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.per_token = config.experts_per_token
+        self.router = Linear(config.width, config.n_experts)
+        self.experts = nn.ModuleList(Mlp(config, layer) for _ in range(config.n_experts))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        shares, chosen = self.router(x).softmax(-1).topk(self.per_token)
+        shares = shares / shares.sum(-1, keepdim=True)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, rank = torch.where(chosen == expert)
+            out.index_add_(0, rows, self.experts[expert](x[rows], batch) * shares[rows, rank, None])
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.attn_norm = Norm(config, config.width)
+        self.attn = Attention(config, layer)
+        self.mlp_norm = Norm(config, config.width)
+        self.mlp = Experts(config, layer) if config.n_experts else Mlp(config, layer)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x + self.attn(self.attn_norm(x), batch)
+        x = x + batch.hook("mlp_out", self.layer, self.mlp(self.mlp_norm(x), batch))
+        return batch.hook("resid", self.layer, x)
+
+
+class Source(NamedTuple):
+    """Where a model was loaded from."""
+
+    name: str
+    folder: Path
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.source: Source | None = None
+        self.generation_defaults: dict[str, Any] = {}  # the checkpoint's generation_config.json
+
+        self.token_embed = Embedding(config.vocab_size, config.width)
+        self.position_embed = None if config.rope else Embedding(config.context_limit, config.width)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.final_norm = Norm(config, config.width)
+        self.unembed = None if config.tied_embeddings else Linear(config.width, config.vocab_size)
+
+    def forward(self, ids: Tensor, *, cache: Cache | None = None, hooks: Sequence[Hook] = ()) -> Tensor:
+        """Turn ids [batch, token] into float32 logits [batch, token, vocab]. With a cache, the ids continue it."""
+        if ids.ndim != 2 or not ids.numel() or (cache is not None and len(ids) != 1):
+            raise MinillmError(f"ids must be [batch, token], with one row if there is a cache, not {list(ids.shape)}")
+        pool = self.new_pool(ids.numel()) if cache is None else cache.pool
+        caches = [Cache(pool) for _ in ids] if cache is None else [cache]
+        feeds = [each.feed(row, prompt=i) for i, (each, row) in enumerate(zip(caches, ids.tolist(), strict=True))]
+        return self.logits(self.run(Batch(feeds, hooks))).view(*ids.shape, -1)
+
+    def run(self, batch: Batch, x: Tensor | None = None, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return the residual stream [T, W] after layers [start, stop). Pass `x` to begin anywhere but at the tokens."""
+        x = self.embed(batch) if x is None else x
+        for layer, block in enumerate(list(self.layers)[start:stop], start):
+            x = block(x.to(batch.pool.devices[layer]), batch)
+        if start == 0 and stop is None:
+            batch.commit()
+        return x
+
+    def embed(self, batch: Batch) -> Tensor:
+        x = batch.hook("embed", 0, self.token_embed(batch.ids))
+        return x if self.position_embed is None else x + self.position_embed(batch.positions)
+
+    def logits(self, x: Tensor) -> Tensor:
+        weight = (self.unembed or self.token_embed).weight
+        return kernels.linear(self.final_norm(x.to(self.final_norm.weight.device)).to(weight.device), weight, None)
+
+    def new_pool(self, n_slots: int = 0) -> Pool:
+        devices = [block.get_parameter("attn_norm.weight").device for block in self.layers]
+        return Pool(self.config, self.dtype, devices, n_slots)
+
+    def new_cache(self) -> Cache:
+        return Cache(self.new_pool())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.token_embed.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.token_embed.weight.device

@@ -1,0 +1,38 @@
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.
+
+
+@dataclass
+class BackEnd:
+    ops: ModuleType
+    device: str
+    dtype: torch.dtype
+
+    def random(self, *shape, scale=1.0, dtype=None):
+        return (torch.randn(shape) * scale).to(self.device, dtype or self.dtype)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["float32", "bfloat16", "float16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["reference", "cpu", "cuda"])
+def back_end(request, dtype):
+    torch.manual_seed(0)
+    device = "cpu"
+    if request.param == "cuda":
+        pytest.importorskip("triton")
+        if torch.cuda.is_available():
+            device = "cuda"
+        elif dtype == torch.bfloat16:
+            pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
+    return BackEnd(import_module(f"minillm_kernels.{request.param}"), device, dtype)
