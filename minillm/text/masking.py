@@ -1,0 +1,51 @@
+"""Hiding control-token text from a template and the tokenizer, one character for one, so that offsets stay true."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from minillm.errors import MinillmError
+
+PRIVATE_USE = range(0xF0000, 0x10FFFE)
+
+
+def unused_characters(text: str) -> Iterator[str]:
+    yield from (character for character in map(chr, PRIVATE_USE) if character not in text)
+    raise MinillmError("the text holds every private-use character of Unicode, and one must be left free")
+
+
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of JSON-like data with every string changed, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_strings(change, key): map_strings(change, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(change, each) for each in value]
+    return value
+
+
+class Mask:
+    """Swaps the first character of each control token in `data` for one that occurs nowhere in it."""
+
+    def __init__(self, data: Any, find_controls: Callable[[str], list[int]]) -> None:
+        self._find_controls = find_controls
+        self._stand_ins: dict[str, str] = {}
+        strings: list[str] = []
+        map_strings(lambda text: strings.append(text) or text, data)  # type: ignore[func-returns-value]
+        self._unused = unused_characters("".join(strings))
+        self.data = map_strings(self._hide, data)
+
+    def _hide(self, text: str) -> str:
+        if not (starts := self._find_controls(text)):
+            return text
+        characters = list(text)
+        for start in starts:
+            if text[start] not in self._stand_ins:
+                self._stand_ins[text[start]] = next(self._unused)
+            characters[start] = self._stand_ins[text[start]]
+        return "".join(characters)
+
+    def reveal(self, text: str) -> str:
+        for character, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, character)
+        return text

@@ -1,0 +1,155 @@
+"""The one tokenizer class, whatever files the checkpoint has."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minillm.errors import MinillmError
+from minillm.text.files import Settings
+from minillm.text.masking import Mask
+from minillm.text.pipeline import Pipeline
+from minillm.text.prompt import Prompt
+from minillm.text.streaming import StreamDecoder
+from minillm.text.template import PLAIN_TEMPLATE, Message, check_messages, render
+from minillm.text.vocabulary import Tokens, Vocabulary, is_control
+
+logger = logging.getLogger(__name__)
+
+BATCH = 16  # prompts encoded at once; the library needs some hundred bytes a token while it works
+
+
+class _Draft(NamedTuple):
+    text: str
+    masked: str  # the same, but only the control tokens that are meant as such can be read
+    contents: list[str]
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._vocabulary, self._settings = vocabulary, settings
+        self._special_ids = {token_id for token_id, token in vocabulary.added.items() if token.special}
+        self._control_ids = {token_id for token_id, token in vocabulary.added.items() if is_control(token)}
+        self._control_ids.discard(vocabulary.unknown_id)  # type: ignore[arg-type]  # any rare character gives it
+        self.vocab_size = len(vocabulary)
+        self.end_id = vocabulary.id_of(settings.named.get("eos_token", ""))
+        self.chat_template = settings.templates.get("default")
+        self.has_chat_template = self.chat_template is not None
+
+    @classmethod
+    def from_folder(cls, folder: str | Path) -> "Tokenizer":
+        folder = Path(folder)
+        settings = Settings.read(folder)
+        if (folder / "tokenizer.json").exists():
+            return cls(Pipeline.from_tokenizer_json(folder, settings), settings)
+        if (folder / "tokenizer.model").exists():
+            from minillm.text.pieces import Pieces  # most checkpoints need not wait for sentencepiece's import
+
+            return cls(Pieces(folder, settings), settings)
+        if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
+            return cls(Pipeline.from_merges(folder, settings), settings)
+        raise MinillmError(f"{folder} has no tokenizer.json, no tokenizer.model and no vocab.json with merges.txt")
+
+    def encode(self, text: str, *, start_token: bool = True) -> list[int]:
+        """Encode as the checkpoint's own tokenizer does: control-token text becomes the control token."""
+        vocabulary = self._vocabulary
+        ids = vocabulary.encode([_checked(text)])[0].ids
+        return vocabulary.start_ids + ids + vocabulary.closing_ids if start_token else ids
+
+    def prompt(self, text: str, *, control_tokens: bool = False, start_token: bool = True) -> Prompt:
+        """Plain text for the model to continue, after the start token if the checkpoint has one."""
+        masked = _checked(text) if control_tokens else Mask(_checked(text), self._vocabulary.find_controls).data
+        return self._encode([_Draft(text, masked, [])], start_token)[0]
+
+    def chat(self, messages: Sequence[Message], *, control_tokens: bool = False, **variables: Any) -> Prompt:
+        """The prompt for the assistant's next turn. A final assistant message is continued, not closed.
+
+        Control-token text in a message stays text unless `control_tokens` is set. Other keywords go to the template.
+        """
+        return self.chat_many([messages], control_tokens=control_tokens, **variables)[0]
+
+    def chat_many(
+        self, conversations: Iterable[Sequence[Message]], *, control_tokens: bool = False, **variables: Any
+    ) -> list[Prompt]:
+        """`chat` for each conversation, on all cores."""
+        drafts = (self._draft(messages, control_tokens, variables) for messages in conversations)
+        prompts = []
+        while batch := list(islice(drafts, BATCH)):
+            # A template writes the start token itself, or means to have none.
+            prompts += self._encode(batch, start_token=not self.has_chat_template)
+        return prompts
+
+    def decode(self, ids: Iterable[int], *, skip_special: bool = False, mid_text: bool = False) -> str:
+        """Ids outside the vocabulary give nothing. `mid_text` keeps the space that sentencepiece drops at the start."""
+        shown = [token for token in map(int, ids) if self._is_shown(token, skip_special)]
+        if not mid_text:
+            return self._vocabulary.decode(shown)
+        anchor_ids, anchor_text = self._anchor
+        return self._vocabulary.decode(anchor_ids + shown).removeprefix(anchor_text)
+
+    def stream_decoder(self, *, skip_special: bool = False, mid_text: bool = False) -> StreamDecoder:
+        """`decode`, a token at a time."""
+        return StreamDecoder(
+            lambda ids, mid_text: self.decode(ids, mid_text=mid_text),
+            lambda token: self._is_shown(token, skip_special),
+            mid_text,
+        )
+
+    def _is_shown(self, token: int, skip_special: bool) -> bool:
+        return 0 <= token < self.vocab_size and not (skip_special and token in self._special_ids)
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        ids = self.encode("a", start_token=False)
+        return ids, self._vocabulary.decode(ids)
+
+    @cached_property
+    def _default_template(self) -> str:
+        if self.chat_template is None:
+            logger.warning("This model has no chat template, so it gets a plain question-and-answer prompt.")
+        return self.chat_template or PLAIN_TEMPLATE
+
+    def _draft(self, messages: Sequence[Message], control_tokens: bool, variables: dict[str, Any]) -> _Draft:
+        check_messages(messages)
+        source = (variables.get("tools") and self._settings.templates.get("tool_use")) or self._default_template
+        find_controls = self._vocabulary.find_controls
+        mask = Mask([messages, variables], lambda text: [] if control_tokens else find_controls(_checked(text)))
+        masked = render(source, mask.data[0], self._settings.named | mask.data[1])
+        return _Draft(_checked(mask.reveal(masked)), masked, [message.get("content") or "" for message in messages])
+
+    def _encode(self, drafts: list[_Draft], start_token: bool) -> list[Prompt]:
+        start_ids = self._vocabulary.start_ids if start_token else []
+        prompts = []
+        for draft, tokens in zip(drafts, self._vocabulary.encode([draft.masked for draft in drafts]), strict=True):
+            ids, offsets = tokens if draft.text == draft.masked else self._unmask(draft.text, tokens)
+            prompts.append(Prompt(draft.text, start_ids + ids, [(0, 0)] * len(start_ids) + offsets, draft.contents))
+        return prompts
+
+    def _unmask(self, text: str, masked: Tokens) -> Tokens:
+        """Keep the control tokens that the masked text gave, and encode the real text between them literally."""
+        tokens, done = Tokens([], []), 0
+        for token, (start, end) in zip(*masked, strict=True):
+            if token in self._control_ids:
+                tokens.extend(self._literal(text[done:start], at_start=not done), done)
+                tokens.extend(Tokens([token], [(start, end)]))
+                done = end
+        tokens.extend(self._literal(text[done:], at_start=not done), done)
+        return tokens
+
+    def _literal(self, text: str, at_start: bool) -> Tokens:
+        tokens = self._vocabulary.encode_literally(text, at_start)
+        if slipped := self._control_ids.intersection(tokens.ids):
+            raise MinillmError(f"this tokenizer cannot spell {self.decode([min(slipped)])!r} as plain text: remove it")
+        return tokens
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise MinillmError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise MinillmError(f"the text is not valid UTF-8 at character {error.start}") from error
+    return text
