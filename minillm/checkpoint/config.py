@@ -1,0 +1,161 @@
+"""From config.json to a Config and back, and the checkpoint's generation defaults."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from minillm.checkpoint.families import FAMILIES, Family
+from minillm.checkpoint.rope import RopeScaling, parse_rope, spell_rope, with_scaling
+from minillm.checkpoint.settings import Settings, read_json
+from minillm.model import Config
+from minillm_kernels import Activation
+
+log = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+}
+_ONLY_VALUES = {"rope_interleaved": False, "add_cross_attention": False, "is_encoder_decoder": False, "is_causal": True}
+_GENERATION_KEYS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "typical_p", "no_repeat_ngram_size", "encoder_repetition_penalty", "bad_words_ids"),
+    *("num_beams", "min_length", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id"),
+    "forced_eos_token_id",
+)
+_MAX_SIZE = 2**24  # with the limits on counts, no tensor's size overflows and a mistyped config fails quickly
+
+
+def read_config(folder: Path, rope_scaling: RopeScaling = None) -> Config:
+    return parse_config(read_json(folder / CONFIG), rope_scaling, origin=str(folder / CONFIG))
+
+
+def read_generation_defaults(folder: Path) -> dict[str, Any]:
+    """generation_config.json whole. As in transformers, config.json counts only where that file is absent."""
+    if (folder / GENERATION_CONFIG).exists():
+        return read_json(folder / GENERATION_CONFIG)
+    values = read_json(folder / CONFIG)
+    return {key: values[key] for key in _GENERATION_KEYS if values.get(key) is not None}
+
+
+def parse_config(values: Mapping[str, Any], rope_scaling: RopeScaling = None, origin: str = CONFIG) -> Config:
+    given = Settings(values, origin)
+    name = given.choice("model_type", FAMILIES)
+    family = FAMILIES[name]
+    _refuse_unsupported(given)
+    settings, key = Settings({**family.defaults, **values}, origin), family.keys
+
+    width = settings.count(key["width"], most=_MAX_SIZE)
+    n_layers = settings.count(key["n_layers"], most=1024)
+    heads = _heads(settings, family, width)
+    rope, limit = None, settings.count(key["context_limit"])
+    if "rope_theta" in family.defaults:
+        scaled = settings if rope_scaling is None else with_scaling(settings, rope_scaling)
+        rope, limit = parse_rope(scaled, family, heads["head_size"])
+    elif rope_scaling is not None:
+        raise settings.error(f"{name} learns its positions and has no RoPE to scale")
+
+    optional: dict[str, Any] = {f: settings.flag(key[f]) for f in ("qkv_bias", "out_bias", "mlp_bias") if f in key}
+    if "n_experts" in key:
+        optional["n_experts"] = settings.count(key["n_experts"], most=256)
+        optional["experts_per_token"] = settings.count(key["experts_per_token"], most=optional["n_experts"])
+    return Config(
+        family=name,
+        vocab_size=settings.count(key["vocab_size"], most=_MAX_SIZE),
+        context_limit=limit,
+        width=width,
+        n_layers=n_layers,
+        tied_embeddings=settings.flag(key["tied_embeddings"]),
+        rope=rope,
+        norm_eps=settings.number(key["norm_eps"], most=1),
+        score_scales=_score_scales(settings, family, n_layers, heads["head_size"]),
+        windows=_windows(settings, family, n_layers),
+        mlp_width=settings.count(
+            key["mlp_width"], 4 * width if key["mlp_width"] in family.defaults else None, most=_MAX_SIZE
+        ),
+        activation=_ACTIVATIONS[settings.choice(key["activation"], _ACTIVATIONS)],
+        **heads,
+        **optional,
+        **family.fixed,
+    )
+
+
+def _refuse_unsupported(settings: Settings) -> None:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if settings.values.get(key):
+            raise settings.error(f"this checkpoint is quantised (it has {key}); use the unquantised model")
+    for key, only in _ONLY_VALUES.items():
+        if settings.flag(key, only) != only:
+            raise settings.error(f"{key}: {str(not only).lower()} is not supported")
+    if "transformers_weights" in settings:
+        raise settings.error("transformers_weights is not supported: name the file model.safetensors and drop the key")
+
+
+def _heads(settings: Settings, family: Family, width: int) -> dict[str, Any]:
+    key = family.keys
+    n_heads = settings.count(key["n_heads"], most=1024)
+    n_kv_heads = settings.count(key["n_kv_heads"], n_heads) if "n_kv_heads" in key else n_heads
+    if n_heads % n_kv_heads:
+        raise settings.error(f"{n_heads} attention heads cannot be shared evenly among {n_kv_heads} key-value heads")
+    if "head_size" in key and key["head_size"] in settings:
+        head_size = settings.count(key["head_size"], most=1024)
+    elif width % n_heads:
+        raise settings.error(f"a width of {width} cannot be split among {n_heads} attention heads")
+    else:
+        head_size = width // n_heads
+    return {"n_heads": n_heads, "n_kv_heads": n_kv_heads, "head_size": head_size}
+
+
+def _score_scales(settings: Settings, family: Family, n_layers: int, head_size: int) -> tuple[float, ...]:
+    if "scale_attn_weights" not in family.defaults:
+        return (head_size**-0.5,) * n_layers
+    scale = head_size**-0.5 if settings.flag("scale_attn_weights") else 1.0
+    by_layer = settings.flag("scale_attn_by_inverse_layer_idx")
+    return tuple(scale / (layer + 1) if by_layer else scale for layer in range(n_layers))
+
+
+def _windows(settings: Settings, family: Family, n_layers: int) -> tuple[int | None, ...]:
+    if family.windows == "none":
+        if "sliding_window" in settings:
+            log.warning("%s: sliding_window is ignored, as this family has no windows.", settings.origin)
+        return (None,) * n_layers
+
+    upper = family.windows == "upper layers"
+    in_use = "sliding_window" in settings and (not upper or settings.flag("use_sliding_window"))
+    window = settings.count("sliding_window") if in_use else None
+    if "layer_types" not in settings or not family.layer_types:
+        first = settings.count("max_window_layers", least=0) if upper and in_use else 0
+        return tuple(window if layer >= first else None for layer in range(n_layers))
+
+    types = settings.values["layer_types"]
+    known = ["full_attention", "sliding_attention"]
+    if not isinstance(types, list) or len(types) != n_layers or any(each not in known for each in types):
+        raise settings.error(f"layer_types must name {' or '.join(known)} for each of the {n_layers} layers")
+    if "sliding_attention" in types and not in_use:
+        raise settings.error("layer_types has sliding_attention, but no sliding window is in use")
+    return tuple(window if each == "sliding_attention" else None for each in types)
+
+
+def spell_config(config: Config) -> dict[str, Any]:
+    """The keys of config.json that describe this Config. Parse them to learn whether the family can say it all."""
+    family = FAMILIES[config.family]
+    values = {key: getattr(config, field) for field, key in family.keys.items()}
+    values |= {"model_type": config.family, "architectures": [family.architecture]}
+    values[family.keys["activation"]] = next(key for key, ours in _ACTIVATIONS.items() if ours == config.activation)
+    if config.rope:
+        values |= spell_rope(config.rope, config.context_limit, config.head_size)
+    if family.windows != "none":
+        values["sliding_window"] = window = next(filter(None, config.windows), None)
+        if family.windows == "upper layers":
+            values["use_sliding_window"] = window is not None
+        if family.windows == "upper layers" or len(set(config.windows)) > 1:
+            values["layer_types"] = ["sliding_attention" if each else "full_attention" for each in config.windows]
+    return values

@@ -1,0 +1,168 @@
+"""The families, as data. Adding one that the forward pass can already compute takes one entry in FAMILIES."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# Our module -> the checkpoint's modules whose rows it holds, in order. Each {} is a layer's or an expert's number.
+Names = Mapping[str, tuple[str, ...]]
+
+_KEYS = {
+    "vocab_size": "vocab_size",
+    "context_limit": "max_position_embeddings",
+    "width": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "tied_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "mlp_width": "intermediate_size",
+    "activation": "hidden_act",
+}
+_ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
+
+_NAMES: Names = {
+    "token_embed": ("embed_tokens",),
+    "layers.{}.attn_norm": ("layers.{}.input_layernorm",),
+    "layers.{}.attn.qkv": ("layers.{}.self_attn.q_proj", "layers.{}.self_attn.k_proj", "layers.{}.self_attn.v_proj"),
+    "layers.{}.attn.q_norm": ("layers.{}.self_attn.q_norm",),
+    "layers.{}.attn.k_norm": ("layers.{}.self_attn.k_norm",),
+    "layers.{}.attn.out": ("layers.{}.self_attn.o_proj",),
+    "layers.{}.mlp_norm": ("layers.{}.post_attention_layernorm",),
+    "layers.{}.mlp.up": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
+    "layers.{}.mlp.down": ("layers.{}.mlp.down_proj",),
+    "final_norm": ("norm",),
+    "unembed": ("lm_head",),
+}
+_PHI3_NAMES: Names = {
+    **_NAMES,
+    "layers.{}.attn.qkv": ("layers.{}.self_attn.qkv_proj",),
+    "layers.{}.mlp.up": ("layers.{}.mlp.gate_up_proj",),
+}
+_EXPERT = "layers.{}.block_sparse_moe.experts.{}"
+_MIXTRAL_NAMES: Names = {
+    **_NAMES,
+    "layers.{}.mlp.router": ("layers.{}.block_sparse_moe.gate",),
+    "layers.{}.mlp.experts.{}.up": (f"{_EXPERT}.w1", f"{_EXPERT}.w3"),
+    "layers.{}.mlp.experts.{}.down": (f"{_EXPERT}.w2",),
+}
+_STACKED_MIXTRAL_NAMES: Names = {  # the reader numbers the matrices of a stack
+    **_NAMES,
+    "layers.{}.mlp.router": ("layers.{}.mlp.gate",),
+    "layers.{}.mlp.experts.{}.up": ("layers.{}.mlp.experts.gate_up_proj.{}",),
+    "layers.{}.mlp.experts.{}.down": ("layers.{}.mlp.experts.down_proj.{}",),
+}
+_GPT2_NAMES: Names = {
+    "token_embed": ("wte",),
+    "position_embed": ("wpe",),
+    "layers.{}.attn_norm": ("h.{}.ln_1",),
+    "layers.{}.attn.qkv": ("h.{}.attn.c_attn",),
+    "layers.{}.attn.out": ("h.{}.attn.c_proj",),
+    "layers.{}.mlp_norm": ("h.{}.ln_2",),
+    "layers.{}.mlp.up": ("h.{}.mlp.c_fc",),
+    "layers.{}.mlp.down": ("h.{}.mlp.c_proj",),
+    "final_norm": ("ln_f",),
+    "unembed": ("lm_head",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    architecture: str  # transformers' class
+    keys: Mapping[str, str]  # a field of Config -> its key in config.json
+    defaults: Mapping[str, Any]  # for keys that config.json leaves out; a null there is not left out
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of Config that the family itself decides
+    windows: Literal["none", "all layers", "upper layers"] = "none"
+    layer_types: bool = False  # whether that key may choose the layers that have the window
+    partial_rotary: bool = False
+    rope_types: tuple[str, ...] | None = None  # the only ones that transformers opens, if it limits them
+
+    layouts: tuple[Names, ...] = (_NAMES,)  # any of them loads; the first is saved
+    prefix: str = "model."  # before every name but the output head's; a file may leave it out
+    transposed: bool = False  # the matrices of a layer are stored [in, out]
+    buffers: str = r"(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"  # stored, but no weights
+
+
+_LLAMA = {"hidden_act": "silu", "rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
+_QWEN = _LLAMA | {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_MISTRAL = _LLAMA | {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+
+FAMILIES = {
+    "llama": Family(
+        architecture="LlamaForCausalLM", keys=_KEYS | _ATTENTION_BIAS | {"mlp_bias": "mlp_bias"}, defaults=_LLAMA
+    ),
+    "qwen2": Family(
+        architecture="Qwen2ForCausalLM",
+        keys=_KEYS,
+        defaults=_QWEN,
+        fixed={"qkv_bias": True},
+        windows="upper layers",
+        layer_types=True,
+    ),
+    "qwen3": Family(
+        architecture="Qwen3ForCausalLM",
+        keys=_KEYS | _ATTENTION_BIAS,
+        defaults=_QWEN | {"head_dim": 128},
+        fixed={"qk_norm": True},
+        windows="upper layers",
+        layer_types=True,
+    ),
+    "mistral": Family(
+        architecture="MistralForCausalLM",
+        keys=_KEYS,
+        defaults=_MISTRAL | {"sliding_window": 4096},
+        layer_types=True,
+        windows="all layers",
+    ),
+    "mixtral": Family(
+        architecture="MixtralForCausalLM",
+        keys=_KEYS | {"n_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"},
+        defaults=_MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2},
+        windows="all layers",
+        layouts=(_MIXTRAL_NAMES, _STACKED_MIXTRAL_NAMES),
+    ),
+    "phi3": Family(
+        architecture="Phi3ForCausalLM",
+        keys=_KEYS,
+        defaults=_LLAMA
+        | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
+        windows="all layers",
+        partial_rotary=True,
+        rope_types=("default", "longrope"),
+        layouts=(_PHI3_NAMES,),
+    ),
+    "gpt2": Family(
+        architecture="GPT2LMHeadModel",
+        keys={
+            "vocab_size": "vocab_size",
+            "context_limit": "n_positions",
+            "width": "n_embd",
+            "n_layers": "n_layer",
+            "tied_embeddings": "tie_word_embeddings",
+            "norm_eps": "layer_norm_epsilon",
+            "n_heads": "n_head",
+            "mlp_width": "n_inner",
+            "activation": "activation_function",
+        },
+        defaults={
+            "n_positions": 1024,
+            "tie_word_embeddings": True,
+            "layer_norm_epsilon": 1e-5,
+            "n_inner": None,
+            "activation_function": "gelu_new",
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
+        },
+        fixed={"norm": "layer", "qkv_bias": True, "out_bias": True, "mlp_bias": True, "gated_mlp": False},
+        layouts=(_GPT2_NAMES,),
+        prefix="transformer.",
+        transposed=True,
+        buffers=r"h\.\d+\.attn\.(bias|masked_bias)",
+    ),
+}

@@ -1,0 +1,41 @@
+"""From the name that a user gives to a folder."""
+
+import difflib
+import re
+from pathlib import Path
+
+from minillm.checkpoint import hub
+from minillm.errors import MinillmError
+
+# weights/ here, or in the clone that minillm runs from.
+_SHELVES = (Path("weights"), Path(__file__).parents[2] / "weights")
+
+
+def find(name: str | Path, revision: str | None, *, weights: bool = True, tokenizer: bool = True) -> Path:
+    """The folder, else weights/NAME, else the Hub's repository with the halves that are asked for."""
+    if not str(name).strip():
+        raise MinillmError("the model's name is empty: give a folder, a name under weights/, or a Hub id")
+    path = Path(name).expanduser()
+    for folder in (path, *(shelf / path for shelf in _SHELVES)):
+        if folder.is_dir():
+            if revision is not None:
+                raise MinillmError(f"{folder} is a local folder, and only a Hub model has revisions")
+            return folder.resolve()
+        if folder.is_symlink() and not folder.exists():
+            raise MinillmError(f"{folder} is a link to {folder.readlink()}, which does not exist")
+    if path.is_file():
+        raise MinillmError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
+
+    owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name) if isinstance(name, str) else None
+    if owner and owner[1] != "weights" and not path.parent.is_dir():
+        return hub.fetch(owner[0], revision, weights=weights, tokenizer=tokenizer)
+    raise MinillmError(f"there is no folder {str(name)!r}{_advice(path)}")
+
+
+def _advice(path: Path) -> str:
+    bare = len(path.parts) == 1
+    places = [path.parent, *(_SHELVES if bare else ())]
+    nearby = {each.name: each for place in places for each in place.glob("*/")}
+    if close := difflib.get_close_matches(path.name, nearby, n=1):
+        return f"; did you mean {nearby[close[0]]}?"
+    return ", here or under weights/; a Hub id has the form OWNER/NAME" if bare else ""

@@ -1,0 +1,146 @@
+"""Loading a checkpoint strictly: everything is checked from the headers before any weight is allocated."""
+
+import logging
+import math
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from minillm.checkpoint import layout
+from minillm.checkpoint.config import read_config, read_generation_defaults
+from minillm.checkpoint.families import FAMILIES
+from minillm.checkpoint.files import Stored, refuse_other_formats, stored_tensors
+from minillm.checkpoint.find import find
+from minillm.checkpoint.placement import candidates, place
+from minillm.checkpoint.rope import RopeScaling
+from minillm.errors import MinillmError
+from minillm.model import Config, Transformer
+from minillm.model.transformer import Source
+from minillm_kernels import memory
+
+if TYPE_CHECKING:
+    from minillm.text import Tokenizer
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load(
+    name: str | Path,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    *,
+    revision: str | None = None,
+    rope_scaling: RopeScaling = None,
+) -> tuple[Transformer, "Tokenizer"]:
+    """Load a model and its tokenizer from a folder, a name under weights/, or a Hub id.
+
+    dtype: "auto" for the stored one, "float32", "bfloat16" or "float16".
+    device: "auto" takes one GPU if the model fits, else several, and the CPU if there is none.
+    revision: a branch, tag or commit of a Hub model.
+    rope_scaling: "TYPE:FACTOR", or config.json's block of that name as a dict or as JSON.
+    """
+    checkpoint = _Checkpoint(name, dtype, device, revision, rope_scaling, tokenizer=True)
+    tokenizer = load_tokenizer(checkpoint.source.folder)  # before the weights, so that it fails early
+    return checkpoint.read(), tokenizer
+
+
+def load_model(
+    name: str | Path,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    *,
+    revision: str | None = None,
+    rope_scaling: RopeScaling = None,
+) -> Transformer:
+    """The model alone; the arguments are those of `load`."""
+    return _Checkpoint(name, dtype, device, revision, rope_scaling, tokenizer=False).read()
+
+
+def load_tokenizer(name: str | Path, *, revision: str | None = None) -> "Tokenizer":
+    """The tokenizer alone. No weights are downloaded."""
+    from minillm.text import Tokenizer
+
+    return Tokenizer.from_folder(find(name, revision, weights=False))
+
+
+class _Checkpoint:
+    """A checkpoint that has passed every check, with its weights still on disk."""
+
+    def __init__(
+        self,
+        name: str | Path,
+        dtype: str | torch.dtype,
+        device: str | torch.device,
+        revision: str | None,
+        rope_scaling: RopeScaling,
+        tokenizer: bool,
+    ) -> None:
+        dtype = str(dtype).removeprefix("torch.")
+        if dtype != "auto" and dtype not in DTYPES:
+            raise MinillmError(f"unknown dtype {dtype!r}: use auto, {', '.join(DTYPES)}")
+        self.devices = candidates(device)
+
+        folder = find(name, revision, tokenizer=tokenizer)
+        self.source = Source(str(name), folder)
+        files = {each.name for each in folder.iterdir()}
+        refuse_other_formats(str(name), files)
+        config = read_config(folder, rope_scaling)
+        self.stored = layout.weights_by_name(stored_tensors(folder, files), FAMILIES[config.family])
+        for key, tensor in self.stored.items():
+            if tensor.dtype is None:
+                raise MinillmError(f"{name} is quantised ({key!r} is {tensor.code}); use the unquantised model")
+        self.dtype = DTYPES.get(dtype) or _stored_dtype(self.stored)
+
+        with torch.device("meta"):
+            self.model = Transformer(_settle_tying(config, self.stored))
+        self.model.source = self.source
+        self.model.generation_defaults = read_generation_defaults(folder)
+        self.names = layout.match(self.model, self.stored, str(name))
+        for key, view in layout.views(self.model, self.names).items():
+            if (shape := self.stored[key].shape) != view.shape:
+                raise MinillmError(f"{name}: {key!r} has the shape {list(shape)}; its config needs {list(view.shape)}")
+
+    @torch.inference_mode(False)  # an inference tensor could not be edited, or take part in a gradient
+    def read(self) -> Transformer:
+        model = self.model
+        first = nn.ModuleList(filter(None, [model.token_embed, model.position_embed]))
+        last = nn.ModuleList(filter(None, [model.final_norm, model.unembed]))
+        parts = [first, *model.layers, last]
+        sizes = [sum(each.numel() for each in part.parameters()) * self.dtype.itemsize for part in parts]
+        what = f"{self.source.name} in {str(self.dtype).removeprefix('torch.')}"
+        for part, device in zip(parts, place(sizes, self.devices, what), strict=True):
+            for module in part.modules():
+                for key, meta in list(module.named_parameters(recurse=False)):
+                    weight = memory.empty(meta.shape, self.dtype, device)
+                    setattr(module, key, nn.Parameter(weight, requires_grad=False))
+
+        views = layout.views(model, self.names)
+        for key in sorted(views, key=self.stored.__getitem__):  # in the order of the disk
+            self.stored[key].read_into(views[key])
+        return model
+
+
+def _stored_dtype(stored: dict[str, Stored]) -> torch.dtype:
+    """The dtype of most of the weights, as some files keep their norms in float32."""
+    counts: Counter[torch.dtype | None] = Counter()
+    for tensor in stored.values():
+        counts[tensor.dtype] += math.prod(tensor.shape)
+    return max(DTYPES.values(), key=counts.__getitem__)
+
+
+def _settle_tying(config: Config, stored: dict[str, Stored]) -> Config:
+    """Tied embeddings may be stored under either name or both. Two that differ are untied, as in transformers."""
+    embedding = f"{FAMILIES[config.family].layouts[0]['token_embed'][0]}.weight"
+    if not config.tied_embeddings or layout.HEAD not in stored:
+        return config
+    if embedding in stored and not stored[embedding].equals(stored[layout.HEAD]):
+        log.warning("The config ties the embeddings, but the checkpoint holds two different matrices. Both are used.")
+        return replace(config, tied_embeddings=False)
+    stored.setdefault(embedding, stored.pop(layout.HEAD))
+    return config

@@ -1,0 +1,171 @@
+"""RoPE as config.json spells it: reading it, overriding it, and spelling it again."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from minillm.checkpoint.families import Family
+from minillm.checkpoint.settings import Settings, parse_json
+from minillm.errors import MinillmError
+from minillm.model.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
+
+log = logging.getLogger(__name__)
+
+RopeScaling = str | Mapping[str, Any] | None
+
+_LENGTH = "max_position_embeddings"
+_TRAINED = "original_max_position_embeddings"
+_KEPT_KEYS = ("rope_theta", "partial_rotary_factor")
+_KEYS_BY_TYPE = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "mscale",
+        "mscale_all_dim",
+        "finetuned",
+    ),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
+}
+
+
+def parse_rope(config: Settings, family: Family, head_size: int) -> tuple[Rope, int]:
+    """Return the table and the context limit that it allows."""
+    rope = _gather(config)
+    kind = rope.choice("rope_type", _KEYS_BY_TYPE)
+    if unknown := sorted(set(rope.values) - {"rope_type", _TRAINED, *_KEPT_KEYS, *_KEYS_BY_TYPE[kind]}):
+        raise rope.error(f"{kind} RoPE has no setting {unknown[0]!r}")
+    share = rope.number("partial_rotary_factor", 1.0, most=1)
+    if share != 1 and not family.partial_rotary:
+        raise rope.error(f"partial_rotary_factor is not supported for {config.values['model_type']}")
+    size = int(head_size * share)
+    if size % 2 or size < 4:
+        raise rope.error(f"RoPE needs an even number of dimensions, at least 4, not {size}")
+
+    plain: dict[str, Any] = {"size": size, "theta": rope.number("rope_theta", least=1.001)}
+    length = config.count(_LENGTH)
+    if kind == "default":
+        return Rope(**plain), length
+
+    trained = rope.count(_TRAINED, length, least=2)
+    if kind != "linear":
+        trained = length if kind == "dynamic" else config.count(_TRAINED, trained, least=2)
+    factor = rope.number(
+        "factor", max(length / trained, 1) if kind in ("yarn", "longrope") else None, least=1, most=1e6
+    )
+    stretched = max(length, round(trained * factor))
+    if kind == "linear":
+        return LinearRope(**plain, factor=factor), stretched
+    if kind == "dynamic":
+        return DynamicRope(**plain, factor=factor, trained_length=trained), stretched
+    if kind == "yarn":
+        return _yarn(rope, plain, factor, trained), stretched
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high <= low:
+            raise rope.error("high_freq_factor must be above low_freq_factor")
+        table = Llama3Rope(**plain, factor=factor, trained_length=trained, low_freq_factor=low, high_freq_factor=high)
+        return table, length
+    return LongRope(
+        **plain,
+        amplitude=rope.number("attention_factor", math.sqrt(1 + math.log(factor) / math.log(trained))),
+        trained_length=trained,
+        short_factors=rope.numbers("short_factor", size // 2),
+        long_factors=rope.numbers("long_factor", size // 2),
+    ), length
+
+
+def _yarn(rope: Settings, plain: dict[str, Any], factor: float, trained: int) -> YarnRope:
+    def gain(scale: float) -> float:
+        return 0.1 * scale * math.log(factor) + 1
+
+    amplitude = gain(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return YarnRope(
+        **plain,
+        amplitude=rope.number("attention_factor", amplitude),
+        factor=factor,
+        trained_length=trained,
+        beta_fast=rope.number("beta_fast", 32),
+        beta_slow=rope.number("beta_slow", 1),
+        truncate=rope.flag("truncate", True),
+    )
+
+
+def _gather(config: Settings) -> Settings:
+    """Bring transformers 4's and 5's spellings into one dict, with `rope_type` set."""
+    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    if old and new and old != new:
+        # transformers would drop rope_parameters whole, and with it theta.
+        raise config.error("has both rope_scaling and rope_parameters: merge the first into the second")
+    values = {key: config.values[key] for key in _KEPT_KEYS if key in config} | _typed(old or new)
+    if "factor" not in values or "rope_type" in values:
+        values.setdefault("rope_type", "default")
+    return Settings(values, config.origin)
+
+
+def _typed(section: Mapping[str, Any]) -> dict[str, Any]:
+    values = {key: value for key, value in section.items() if value is not None}
+    if "type" in values:
+        values.setdefault("rope_type", values.pop("type"))
+    if values.get("rope_type") in ("su", "yarn") and "long_factor" in values:  # Phi-3's early names
+        values["rope_type"] = "longrope"
+    return values
+
+
+def with_scaling(config: Settings, scaling: str | Mapping[str, Any]) -> Settings:
+    """Put another scaling in place of the checkpoint's own. Theta and the rotated share stay."""
+    own = _gather(config).values
+    new = _typed(_parse_scaling(scaling, own))
+    rope = Settings({key: own[key] for key in _KEPT_KEYS if key in own} | new, "the RoPE scaling")
+    kind = rope.choice("rope_type", _KEYS_BY_TYPE)
+    if own.get("rope_type") not in ("default", kind):
+        log.warning("The %s RoPE scaling replaces this checkpoint's own %s scaling.", kind, own.get("rope_type"))
+
+    values = {**config.values, "rope_scaling": None, "rope_parameters": rope.values}
+    if _TRAINED in rope:
+        values[_TRAINED] = rope.values[_TRAINED]
+    if kind in ("llama3", "longrope") and "factor" in rope:  # these two take their limit from the config's length
+        trained = values[_TRAINED] = Settings(values, rope.origin).count(_TRAINED, config.count(_LENGTH))
+        values[_LENGTH] = max(config.count(_LENGTH), round(trained * rope.number("factor")))
+    return Settings(values, rope.origin)
+
+
+def _parse_scaling(scaling: str | Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(scaling, Mapping):
+        return scaling
+    if (text := str(scaling).strip()).startswith("{"):
+        return parse_json(text, "the RoPE scaling")
+    kind, _, factor = text.partition(":")
+    try:
+        short = {"rope_type": kind.strip().lower(), "factor": float(factor)}
+    except ValueError:
+        raise MinillmError(f"the RoPE scaling must be TYPE:FACTOR, such as linear:10, or JSON, not {text!r}") from None
+    return {**own, **short} if own.get("rope_type") == short["rope_type"] else short
+
+
+def spell_rope(rope: Rope, limit: int, head_size: int) -> dict[str, Any]:
+    """The keys of config.json for this table, in the spelling that both transformers 4 and 5 read."""
+    kinds = {LinearRope: "linear", DynamicRope: "dynamic", Llama3Rope: "llama3", YarnRope: "yarn", LongRope: "longrope"}
+    kind = kinds.get(type(rope), "default")
+    scaling = {key: getattr(rope, key) for key in _KEYS_BY_TYPE[kind] if hasattr(rope, key)} | {"rope_type": kind}
+    values: dict[str, Any] = {"rope_theta": rope.theta, "rope_scaling": None if kind == "default" else scaling}
+    if rope.size != head_size:
+        values["partial_rotary_factor"] = rope.size / head_size
+    if isinstance(rope, LinearRope | DynamicRope):
+        return values | {_LENGTH: round(limit / rope.factor)}
+    if isinstance(rope, Llama3Rope | YarnRope | LongRope):
+        scaling[_TRAINED] = values[_TRAINED] = rope.trained_length
+    if isinstance(rope, YarnRope | LongRope):
+        scaling["attention_factor"] = rope.amplitude
+    if isinstance(rope, LongRope):
+        scaling |= {"short_factor": list(rope.short_factors), "long_factor": list(rope.long_factors)}
+    return values | {_LENGTH: limit}

@@ -1,0 +1,118 @@
+"""Writing a model as an ordinary checkpoint, and naming it by its contents."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from minillm.checkpoint import layout
+from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, parse_config, spell_config
+from minillm.checkpoint.families import FAMILIES
+from minillm.checkpoint.files import INDEX, WEIGHTS
+from minillm.checkpoint.settings import read_json
+from minillm.errors import MinillmError
+from minillm.model import Transformer
+
+
+def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9) -> None:
+    """Write the model as it is now, with its source's tokenizer files, into a new or empty folder."""
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise MinillmError(f"{folder} already exists, and saving never overwrites: choose a new folder")
+    if model.source and target.is_relative_to(model.source.folder):
+        raise MinillmError(f"{folder} is inside the checkpoint that the model came from: choose another folder")
+    config = config_json(model)
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as scratch:
+            draft = Path(scratch) / "checkpoint"  # unlike the scratch folder, it gets the usual permissions
+            draft.mkdir()
+            _write_json(draft / CONFIG, config)
+            _write_json(draft / GENERATION_CONFIG, model.generation_defaults)
+            if model.source:
+                _copy_tokenizer(model.source.folder, draft)
+            _write_weights(stored_views(model), draft, shard_bytes)
+            draft.rename(target)  # all at once, and it fails if the folder has been filled meanwhile
+    except (OSError, SafetensorError) as error:
+        raise MinillmError(f"could not save to {folder}: {error}") from None
+
+
+def fingerprint(model: Transformer) -> str:
+    """A digest of the config and the weights as they are now, whatever their devices and their source."""
+    digest = hashlib.sha256(repr(model.config).encode())
+    for name, parameter in model.named_parameters():
+        digest.update(f"{name} {parameter.dtype}".encode())
+        for chunk in parameter.detach().flatten().split(1 << 24):
+            digest.update(chunk.cpu().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def config_json(model: Transformer) -> dict[str, Any]:
+    """The source's config.json, spelled anew where it no longer describes the model."""
+    config, family = model.config, FAMILIES.get(model.config.family)
+    if family is None:
+        raise MinillmError(f"{config.family!r} is not a family of checkpoints; minillm knows {', '.join(FAMILIES)}")
+    values = read_json(model.source.folder / CONFIG) if model.source else {}
+    if not values or replace(parse_config(values), tied_embeddings=config.tied_embeddings) != config:
+        for key in ("rope_parameters", "original_max_position_embeddings", "layer_types"):
+            values.pop(key, None)
+        values |= spell_config(config)
+        kind = (values.get("rope_scaling") or {}).get("rope_type", "default")
+        if family.rope_types and kind not in family.rope_types:
+            raise MinillmError(f"transformers cannot open a {config.family} model with {kind} RoPE scaling")
+    values.pop("auto_map", None)  # it names code, which is not copied
+    dtype = str(model.dtype).removeprefix("torch.")
+    values |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": config.tied_embeddings}
+    if parse_config(values) != config:
+        raise MinillmError(f"a {config.family} checkpoint cannot describe this model's config")
+    return values
+
+
+def stored_views(model: Transformer) -> dict[str, Tensor]:
+    """The weights under the names and in the shapes of the family's checkpoints."""
+    family = FAMILIES[model.config.family]
+    views = layout.views(model, family.layouts[0])
+    return {name if name == layout.HEAD else family.prefix + name: view for name, view in views.items()}
+
+
+def _write_weights(views: dict[str, Tensor], folder: Path, shard_bytes: int) -> None:
+    shards: list[list[str]] = []
+    room = 0
+    for name, view in views.items():
+        if view.nbytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= view.nbytes
+
+    weight_map = {}
+    for number, names in enumerate(shards, 1):
+        file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file({name: views[name].contiguous().cpu() for name in names}, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / CONFIG, folder / file)  # safetensors makes its files private
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        total = sum(view.nbytes for view in views.values())
+        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _copy_tokenizer(source: Path, target: Path) -> None:
+    from minillm.text import TOKENIZER_FILES
+
+    for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")

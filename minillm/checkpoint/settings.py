@@ -1,0 +1,96 @@
+"""JSON settings, read with their types checked."""
+
+import json
+import math
+import reprlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minillm.errors import MinillmError
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise MinillmError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise MinillmError(f"{path} is missing")
+    refuse_lfs_pointer(path)
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise MinillmError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise MinillmError(f"{origin} must hold a JSON object")
+    return values
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A `default` stands in for a missing key and for null. With none, the key is required."""
+
+    values: Mapping[str, Any]
+    origin: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def error(self, problem: str) -> MinillmError:
+        return MinillmError(f"{self.origin}: {problem}")
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
+        value = self._get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise self._wrong(key, f"a whole number from {least} to {most:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None, *, least: float = 0, most: float = 1e30) -> float:
+        value = self._get(key, default)
+        if not _is_positive(value) or not least <= value <= most:
+            raise self._wrong(key, f"a number {f'of at least {least:g}' if least else 'above 0'}, up to {most:g}")
+        return float(value)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        value = self._get(key, None)
+        if not isinstance(value, list | tuple) or len(value) != length or not all(map(_is_positive, value)):
+            raise self._wrong(key, f"a list of {length} positive numbers")
+        return tuple(map(float, value))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            raise self._wrong(key, "true or false")
+        return value
+
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(f"{key} {reprlib.repr(value)} is not supported; minillm knows {', '.join(choices)}")
+        return value
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            raise self._wrong(key, "an object")
+        return value
+
+    def _get(self, key: str, default: Any) -> Any:
+        if key not in self and default is None:
+            raise self.error(f"{key} is missing")
+        return self.values[key] if key in self else default
+
+    def _wrong(self, key: str, expected: str) -> MinillmError:
+        return self.error(f"{key} must be {expected}, not {reprlib.repr(self.values.get(key))}")
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

@@ -1,0 +1,89 @@
+"""Tiny random checkpoints, written by transformers and built so that a mistake shows.
+
+The weights are large, biases and norms are random, and no two sizes that could be mixed up are equal.
+"""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+transformers.utils.logging.disable_progress_bar()
+
+_SHAPE = {
+    "vocab_size": 272,  # the tokenizer's 259, and padding
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "rope_theta": 500.0,
+    "rms_norm_eps": 1e-3,
+}
+_SHAPES = {
+    "llama": _SHAPE,
+    "qwen2": _SHAPE,
+    "qwen3": _SHAPE,
+    "mistral": _SHAPE,
+    "mixtral": _SHAPE | {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 40},
+    "phi3": _SHAPE | {"hidden_size": 96},  # transformers checks LongRoPE against width / heads
+    "gpt2": {
+        "vocab_size": 272,
+        "n_embd": 48,
+        "n_layer": 2,
+        "n_head": 3,
+        "n_positions": 2048,
+        "layer_norm_epsilon": 1e-3,
+    },
+}
+FAMILIES = list(_SHAPES)
+
+_CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256, 257, 258
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def write_checkpoint(folder, family="llama", *, tokenizer=False, **config_overrides) -> Path:
+    """Write a seeded float32 checkpoint. Overrides are keys of the family's config.json.
+
+    It has no end token, so replies run to their full length. With `tokenizer`, each byte is a token, the template is
+    ChatML, and <|im_end|> (258) ends a reply.
+    """
+    special = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 258 if tokenizer else None}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SHAPES[family] | special | config_overrides))
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        torch.manual_seed(0)
+        for name, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
+            parameter.normal_(mean=float(is_gain), std=0.3 if parameter.ndim == 1 else 1.5 * config.hidden_size**-0.5)
+    model.save_pretrained(folder)
+    if tokenizer:
+        _write_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def reference_model(folder, dtype=torch.float32):
+    """The checkpoint in transformers, with the eager attention that can return its maps."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return model.eval().requires_grad_(False)
+
+
+def _write_tokenizer(folder):
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_CONTROL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": _CHATML}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
