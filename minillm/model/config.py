@@ -1,8 +1,10 @@
 """What sets one model apart from another. Families are values of this one class."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from minillm.errors import MinillmError
 from minillm.model.rope import Rope
 from minillm_kernels import Activation
 
@@ -35,3 +37,25 @@ class Config:
     mlp_bias: bool = False
     n_experts: int = 0
     experts_per_token: int = 0
+
+    def rope_table(self, length: int) -> int:
+        return self.rope.table_for(length) if self.rope else 0
+
+    def check_heads(self, heads: Iterable[tuple[int, int]]) -> None:
+        for layer, head in heads:
+            if not (0 <= layer < self.n_layers and 0 <= head < self.n_heads):
+                raise MinillmError(
+                    f"there is no head {layer}-{head}: "
+                    f"this model has layers 0 to {self.n_layers - 1} and heads 0 to {self.n_heads - 1}"
+                )
+
+    def check_tokens(self, ids: Sequence[int], start: int = 0) -> None:
+        if not ids:
+            raise MinillmError("the prompt is empty")
+        if start + len(ids) > self.context_limit:
+            raise MinillmError(
+                f"the prompt has {start + len(ids):,} tokens, and this model's context holds {self.context_limit:,}"
+            )
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.vocab_size:
+                raise MinillmError(f"there is no token {token}: this model has ids 0 to {self.vocab_size - 1}")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -13,14 +14,11 @@ class Rope:
     size: int  # how many leading dimensions of a head turn; dimension i pairs with i + size / 2
     theta: float
     amplitude: float = 1.0  # multiplies both cos and sin
+    restarts: ClassVar[bool] = False  # whether a change of table makes a sequence compute its earlier keys again
 
     def table_for(self, length: int) -> int:
         """Name the table that a sequence of this length uses. Keys can be shared only under one table."""
         return 0
-
-    def must_restart(self, length: int) -> bool:
-        """Whether a sequence that has just grown to this length must compute its earlier keys again."""
-        return False
 
     def frequencies(self, table: int) -> Tensor:
         return 1.0 / self._periods(self.theta)
@@ -105,12 +103,10 @@ class LongRope(Rope):
     trained_length: int
     short_factors: tuple[float, ...]
     long_factors: tuple[float, ...]
+    restarts = True
 
     def table_for(self, length: int) -> int:
         return int(length > self.trained_length)
-
-    def must_restart(self, length: int) -> bool:
-        return length == self.trained_length + 1
 
     def frequencies(self, table: int) -> Tensor:
         factors = torch.tensor(self.long_factors if table else self.short_factors, dtype=torch.float32)

@@ -6,14 +6,14 @@ G the KV heads and D the head size. The residual stream is float32 whatever the 
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 import minillm_kernels as kernels
 from minillm.errors import MinillmError
-from minillm.model.batch import Batch
+from minillm.model.batch import Batch, Feed
 from minillm.model.cache import Cache, Pool
 from minillm.model.config import Config
 from minillm.model.hooks import Hook
@@ -30,20 +30,24 @@ class Attention(nn.Module):
             self.q_norm, self.k_norm = Norm(config, config.head_size), Norm(config, config.head_size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        q, keys, values = self.project(x, batch)
+        heads = batch.hook("heads", self.layer, batch.attend(self.layer, q, keys, values))  # [T, H, D]
+        return batch.hook("attn_out", self.layer, self.out(heads.flatten(1)))
+
+    def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries [T, H, D], and the layer's cache [G, slot, D] with the new keys and values in it."""
         config, layer = self.config, self.layer
         qkv = self.qkv(x).view(x.shape[0], -1, config.head_size)  # [T, H + 2G, D]
         if config.qk_norm:
             q, k, v = qkv.split([config.n_heads, config.n_kv_heads, config.n_kv_heads], dim=1)
             qkv = torch.cat([self.q_norm(q.contiguous()), self.k_norm(k.contiguous()), v], dim=1)
 
-        keys, values = batch.pool.layer(layer)  # [G, slot, D]
+        keys, values = batch.pool.layer(layer)
         turns, slots = batch.turns_and_slots(x.device)
         q = batch.hook("q", layer, kernels.rotate_and_store(qkv, turns, keys, values, slots))
         if batch.hooked("k", layer):
             keys[:, slots] = batch.hook("k", layer, keys[:, slots].transpose(0, 1)).transpose(0, 1)
-
-        heads = batch.hook("heads", layer, batch.attend(layer, q, keys, values))  # [T, H, D]
-        return batch.hook("attn_out", layer, self.out(heads.flatten(1)))
+        return q, keys, values
 
 
 class Mlp(nn.Module):
@@ -87,6 +91,7 @@ class Block(nn.Module):
         self.mlp = Experts(config, layer) if config.n_experts else Mlp(config, layer)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x.to(batch.pool.devices[self.layer])
         x = x + self.attn(self.attn_norm(x), batch)
         x = x + batch.hook("mlp_out", self.layer, self.mlp(self.mlp_norm(x), batch))
         return batch.hook("resid", self.layer, x)
@@ -118,21 +123,31 @@ class Transformer(nn.Module):
             raise MinillmError(f"ids must be [batch, token], with one row if there is a cache, not {list(ids.shape)}")
         pool = self.new_pool(ids.numel()) if cache is None else cache.pool
         caches = [Cache(pool) for _ in ids] if cache is None else [cache]
-        feeds = [each.feed(row, prompt=i) for i, (each, row) in enumerate(zip(caches, ids.tolist(), strict=True))]
-        return self.logits(self.run(Batch(feeds, hooks))).view(*ids.shape, -1)
+        feeds = [
+            Feed.after(each, row, prompt=i) for i, (each, row) in enumerate(zip(caches, ids.tolist(), strict=True))
+        ]
+        batch = Batch(feeds, hooks)
+        x = self.run(batch)
+        batch.commit()
+        return self.logits(x[-ids.numel() :]).view(*ids.shape, -1)
 
     def run(self, batch: Batch, x: Tensor | None = None, start: int = 0, stop: int | None = None) -> Tensor:
-        """Return the residual stream [T, W] after layers [start, stop). Pass `x` to begin anywhere but at the tokens."""
+        """Return the residual stream [T, W] after layers [start, stop). Pass `x` to begin past the first layer."""
+        if batch.pool.config is not self.config or batch.pool.dtype != self.dtype:
+            raise MinillmError("this cache belongs to another model")
         x = self.embed(batch) if x is None else x
-        for layer, block in enumerate(list(self.layers)[start:stop], start):
-            x = block(x.to(batch.pool.devices[layer]), batch)
-        if start == 0 and stop is None:
-            batch.commit()
+        for block in list(self.layers)[start:stop]:
+            x = block(x, batch)
         return x
 
+    def fill_cache(self, batch: Batch) -> None:
+        """As `run`, when only keys and values are wanted: most of the last layer is then not needed."""
+        last = cast(Block, self.layers[-1])
+        last.attn.project(last.attn_norm(self.run(batch, stop=-1).to(batch.pool.devices[-1])), batch)
+
     def embed(self, batch: Batch) -> Tensor:
-        x = batch.hook("embed", 0, self.token_embed(batch.ids))
-        return x if self.position_embed is None else x + self.position_embed(batch.positions)
+        x = batch.hook("embed", 0, self.token_embed(batch.ids.to(self.device)))
+        return x if self.position_embed is None else x + self.position_embed(batch.positions.to(self.device))
 
     def logits(self, x: Tensor) -> Tensor:
         weight = (self.unembed or self.token_embed).weight

@@ -44,7 +44,9 @@ def test_linear(back_end, shape, biased):
     assert_close(got, exact(reference.linear, *arguments), back_end.dtype)
 
 
-@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False), ("gelu", True), ("relu", False)])
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("silu", True), ("gelu_tanh", False), ("gelu", True), ("relu", False)]
+)
 @pytest.mark.parametrize("shape", SHAPES[1::2])
 def test_activated_linear(back_end, shape, activation, gated):
     n_rows, n_in, n_out = shape
@@ -58,7 +60,9 @@ def test_activated_linear(back_end, shape, activation, gated):
 def test_activations_far_from_zero(back_end, activation):
     x = torch.cat([torch.linspace(-12, 12, 97), torch.tensor([-6e4, -200, 200, 6e4])])[:, None]
     arguments = (x.to(back_end.device, back_end.dtype), back_end.random(1, 1).fill_(1), None, activation, False)
-    assert_close(back_end.ops.activated_linear(*arguments), exact(reference.activated_linear, *arguments), back_end.dtype)
+    assert_close(
+        back_end.ops.activated_linear(*arguments), exact(reference.activated_linear, *arguments), back_end.dtype
+    )
 
 
 @pytest.mark.parametrize(("n_rows", "head_size", "turned"), [(1, 64, 64), (40, 24, 24), (3, 96, 72), (2, 5, 0)])

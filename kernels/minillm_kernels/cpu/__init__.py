@@ -1,0 +1,1 @@
+from minillm_kernels.reference import *  # noqa: F403

@@ -1,0 +1,91 @@
+"""One prompt at a time."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+import torch
+
+from minillm.decoding.passes import chunks, decode
+from minillm.decoding.reply import DEFAULT_MAX_TOKENS, Generation, Reply, Rules, Step, Stop, token_list
+from minillm.decoding.sampling import Sampling
+from minillm.model import Batch, Cache, Feed, Seen, Transformer, Watch
+from minillm.model.cache import SPARE_SLOTS, common_prefix
+from minillm.model.hooks import Hook
+
+
+def generate(
+    model: Transformer,
+    ids: Iterable[int],
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    sampling: Sampling | None = None,
+    watch: Watch | None = None,
+    hooks: Sequence[Hook] = (),
+    end_ids: Collection[int] | None = None,
+    stop: Stop | None = None,
+    drafts: bool = True,
+    cache: Cache | None = None,
+) -> Generation:
+    """Continue a prompt until an end id, `stop(reply so far)`, `max_tokens` or the end of the context.
+
+    `sampling` and `end_ids` default to the checkpoint's. With `drafts`, greedy decoding checks several guessed tokens
+    in a pass, to the same result. Of a `cache` from an earlier call, the part that this prompt starts with is reused.
+    """
+    reply = _start(Rules(model, max_tokens, hooks, end_ids, stop, drafts), ids, sampling, watch, cache)
+    while not reply.finish:
+        decode(model, [reply], hooks)
+    return reply.result()
+
+
+def stream(
+    model: Transformer,
+    ids: Iterable[int],
+    *,
+    max_tokens: int = DEFAULT_MAX_TOKENS,
+    sampling: Sampling | None = None,
+    watch: Watch | None = None,
+    hooks: Sequence[Hook] = (),
+    end_ids: Collection[int] | None = None,
+    stop: Stop | None = None,
+    drafts: bool = True,
+    cache: Cache | None = None,
+) -> Iterator[Step]:
+    """As `generate`, yielding each step."""
+    return _steps(_start(Rules(model, max_tokens, hooks, end_ids, stop, drafts), ids, sampling, watch, cache))
+
+
+@torch.no_grad()
+def observe(model: Transformer, ids: Iterable[int], watch: Watch, *, hooks: Sequence[Hook] = ()) -> Seen:
+    """Watch every token of a prompt."""
+    prompt = token_list(ids)
+    model.config.check_tokens(prompt)
+    watch.check(model.config, len(prompt))
+    whole = Feed(Cache(model.new_pool(len(prompt))), prompt, 0, len(prompt), len(prompt) - 1, 0, watch)
+    whole.cache.reserve(len(prompt))
+    parts: list[Seen] = []
+    for chunk in chunks(model, [whole]):
+        batch = Batch(chunk, hooks)
+        model.run(batch)
+        parts += filter(None, batch.recorder.results())
+    return Seen.join(parts, len(prompt))
+
+
+def _start(
+    rules: Rules, ids: Iterable[int], sampling: Sampling | None, watch: Watch | None, cache: Cache | None
+) -> Reply:
+    model, prompt = rules.model, rules.checked(ids, watch)
+    cache = model.new_cache() if cache is None else cache
+    # Reuse only keys that this call would compute alike.
+    alike = cache.rope_table == model.config.rope_table(len(prompt)) and all(h.scope == "decode" for h in rules.hooks)
+    cache.truncate(common_prefix(cache.tokens[: cache.n_plain], prompt[:-1]) if alike else 0)
+    cache.reserve(min(rules.n_slots(prompt), len(prompt) + SPARE_SLOTS))
+    return Reply(rules, 0, prompt, cache, sampling or Sampling.of(model), watch)
+
+
+def _steps(reply: Reply) -> Iterator[Step]:
+    while not reply.finish:
+        known = len(reply.tokens)
+        decode(reply.rules.model, [reply], reply.rules.hooks)
+        seen, new = reply.seen.pop() if reply.watch else None, reply.tokens[known:]
+        for row, token in enumerate(new):
+            attention = seen and seen.step(row, n_keys=len(reply.prompt) + known + row)
+            yield Step(token, attention, reply.finish if row + 1 == len(new) else None)

@@ -1,0 +1,135 @@
+"""One reply in the making: what to feed next, which tokens to accept, and when to end."""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from minillm.decoding.drafts import Drafter
+from minillm.decoding.sampling import Sampler, Sampling, end_ids_of
+from minillm.errors import MinillmError
+from minillm.model import Cache, Feed, Seen, Transformer, Watch
+from minillm.model.hooks import Hook
+
+Finish = Literal["end", "stop", "max_tokens", "context"]
+Stop = Callable[[list[int]], bool]
+DEFAULT_MAX_TOKENS = 256
+
+
+@dataclass
+class Step:
+    token: int
+    attention: Seen | None  # the row that produced the token, without the step axis
+    finish: Finish | None  # set on the last step
+
+
+@dataclass
+class Generation:
+    tokens: list[int]  # the end token included
+    attention: Seen | None  # row i is the one that produced tokens[i]
+    finish: Finish
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What all the replies of one call have in common."""
+
+    model: Transformer
+    max_tokens: int
+    hooks: Sequence[Hook]
+    end_ids: Collection[int] | None
+    stop: Stop | None
+    drafts: bool
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1:
+            raise MinillmError(f"max_tokens must be 1 or more, not {self.max_tokens}")
+        for hook in self.hooks:
+            hook.layers_in(self.model.config)
+
+    def checked(self, prompt: Iterable[int], watch: Watch | None) -> list[int]:
+        ids = token_list(prompt)
+        self.model.config.check_tokens(ids)
+        if watch:
+            watch.check(self.model.config, self.n_slots(ids))
+        return ids
+
+    def n_slots(self, prompt: list[int]) -> int:
+        """The most that a prompt and its reply can take. The last token of a reply is never fed."""
+        return min(len(prompt) + self.max_tokens - 1, self.model.config.context_limit)
+
+
+def token_list(ids: Iterable[int]) -> list[int]:
+    try:
+        return list(map(operator.index, ids))
+    except TypeError:
+        raise MinillmError("a prompt is a list of token ids, such as tokenizer.encode(text) or prompt.ids") from None
+
+
+class Reply:
+    def __init__(
+        self, rules: Rules, index: int, prompt: list[int], cache: Cache, sampling: Sampling, watch: Watch | None
+    ) -> None:
+        model = rules.model
+        self.rules, self.index, self.prompt, self.cache, self.watch = rules, index, prompt, cache, watch
+        self.end_ids = end_ids_of(model) if rules.end_ids is None else rules.end_ids
+        self.sampler = None if sampling.is_argmax else Sampler(sampling, prompt, model.config.vocab_size, model.device)
+        drafting = rules.drafts and sampling.temperature == 0 and all(hook.pure for hook in rules.hooks)
+        self.drafter = Drafter(prompt) if drafting else None
+        self.tokens: list[int] = []
+        self.seen: list[Seen] = []
+        self.finish: Finish | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    def backlog(self) -> Feed:
+        """The tokens before the latest that the cache lacks: the prompt, or everything after a change of RoPE table."""
+        config, cache = self.rules.model.config, self.cache
+        if self.tokens and config.rope and config.rope.restarts and config.rope_table(self.length) != cache.rope_table:
+            cache.truncate(0)
+        missing = (self.prompt + self.tokens)[len(cache) : -1] if len(cache) < self.length - 1 else []
+        return Feed(cache, missing, len(cache), self.length, len(self.prompt) - 1, self.index if self.tokens else -1)
+
+    def next_feed(self, longest_draft: int) -> Feed:
+        """The latest token, and a guess at those after it."""
+        config = self.rules.model.config
+        draft = []
+        if self.drafter:
+            draft = self.drafter.guess(min(longest_draft, self.rules.n_slots(self.prompt) - self.length))
+            while config.rope_table(self.length + len(draft)) != config.rope_table(self.length):
+                draft.pop()
+        ids = [(self.tokens or self.prompt)[-1], *draft]
+        return Feed(self.cache, ids, self.length - 1, self.length, len(self.prompt) - 1, self.index, self.watch)
+
+    def accept(self, fed: list[int], logits: Tensor, best: list[int], seen: Seen | None) -> None:
+        """Take a token from each row, for as long as the rows were fed what step-by-step decoding would feed them."""
+        for row in range(len(fed)):
+            token = self.sampler.draw(logits[row]) if self.sampler else best[row]
+            self.tokens.append(token)
+            if self.drafter:
+                self.drafter.add(token)
+            self.finish = self._finish()
+            if self.finish or fed[row + 1 : row + 2] != [token]:
+                break
+        if len(fed) > 1 and self.drafter:
+            self.drafter.learn(row)
+            self.cache.truncate(self.length - 1)
+        if seen:
+            self.seen.append(seen if row + 1 == len(fed) else seen.map(lambda x: x[: row + 1]))
+
+    def _finish(self) -> Finish | None:
+        if self.tokens[-1] in self.end_ids:
+            return "end"
+        if self.rules.stop and self.rules.stop(self.tokens):
+            return "stop"
+        if len(self.tokens) == self.rules.max_tokens:
+            return "max_tokens"
+        return "context" if self.length > self.rules.model.config.context_limit else None
+
+    def result(self) -> Generation:
+        assert self.finish
+        return Generation(self.tokens, Seen.join(self.seen, self.length - 1) if self.watch else None, self.finish)

@@ -1,0 +1,114 @@
+"""Choosing the next token, by transformers' rules and in its order."""
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minillm.errors import MinillmError
+from minillm.model import Transformer
+
+log = logging.getLogger(__name__)
+
+SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' own
+# Keys of generation_config.json that change a reply in transformers and not here, unless they have this value or null.
+NOT_APPLIED = {
+    **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "top_h"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["stop_strings", "watermarking_config"]),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 1.0  # 0: argmax, the lowest id on a tie
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and reply, also at temperature 0
+    seed: int | None = None  # None: torch's global generator
+
+    def __post_init__(self) -> None:
+        highest = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1, "repetition_penalty": math.inf}
+        for name, limit in highest.items():
+            value = getattr(self, name)
+            if not isinstance(value, int if name == "top_k" else int | float) or not 0 <= value <= limit:
+                raise MinillmError(f"{name} must be {'from 0 to 1' if limit == 1 else '0 or more'}, not {value!r}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise MinillmError("repetition_penalty must be above 0 and finite; 1 turns it off")
+
+    @classmethod
+    def greedy(cls, repetition_penalty: float = 1.0) -> "Sampling":
+        return cls(temperature=0.0, repetition_penalty=repetition_penalty)
+
+    @classmethod
+    def of(cls, model: Transformer, **overrides: Any) -> "Sampling":
+        """The checkpoint's settings. Overrides that are None are ignored; one that only sampling uses turns it on."""
+        stored = {key: value for key, value in model.generation_defaults.items() if value is not None}
+        _warn_once(tuple(key for key, neutral in NOT_APPLIED.items() if stored.get(key, neutral) != neutral))
+        given = {key: value for key, value in overrides.items() if value is not None}
+        settings = {
+            key: stored.get(key, usual) for key, usual in (SAMPLING_DEFAULTS | {"repetition_penalty": 1}).items()
+        }
+        if not stored.get("do_sample") and not given.keys() & SAMPLING_DEFAULTS:
+            settings["temperature"] = 0.0
+        return cls(**settings | given)
+
+    @property
+    def is_argmax(self) -> bool:
+        return self.temperature == 0 and self.repetition_penalty == 1
+
+    def candidates(self, logits: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ids that may come next and their probabilities. `used` [vocab] marks the tokens so far."""
+        if (penalty := self.repetition_penalty) != 1:
+            logits = torch.where(used, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if self.temperature == 0:
+            return logits.argmax()[None], logits.new_ones(1)
+        ids = torch.arange(len(logits), device=logits.device)
+        if 0 < self.top_k < len(logits):
+            ids = ids[logits >= logits.topk(self.top_k).values[-1]]  # ties with the last one stay
+        probabilities = ((logits[ids] - logits.max()).double() / self.temperature).softmax(-1)
+        kept = probabilities >= self.min_p * probabilities.max()
+        if self.top_p < 1:
+            ascending, order = probabilities.sort()
+            kept[order[:-1][ascending.cumsum(-1)[:-1] <= 1 - self.top_p]] = False
+        return ids[kept], probabilities[kept] / probabilities[kept].sum()
+
+
+class Sampler:
+    """Draws the tokens of one reply."""
+
+    def __init__(self, sampling: Sampling, prompt: list[int], vocab_size: int, device: torch.device) -> None:
+        self.sampling = sampling
+        self.generator = None if sampling.seed is None else torch.Generator().manual_seed(sampling.seed)
+        self.used = torch.zeros(vocab_size, dtype=torch.bool, device=device)
+        self.used[prompt] = True
+
+    def draw(self, logits: Tensor) -> int:
+        ids, probabilities = self.sampling.candidates(logits.to(self.used.device), self.used)
+        choice = 0
+        if self.sampling.temperature > 0:
+            point = float(torch.rand((), dtype=torch.float64, generator=self.generator))
+            choice = int((probabilities.cumsum(-1)[:-1] <= point).sum())
+        token = int(ids[choice])
+        self.used[token] = True
+        return token
+
+
+def end_ids_of(model: Transformer) -> Collection[int]:
+    stored = model.generation_defaults.get("eos_token_id")
+    return [] if stored is None else [stored] if isinstance(stored, int) else list(stored)
+
+
+@cache
+def _warn_once(keys: tuple[str, ...]) -> None:
+    if keys:
+        log.warning("The checkpoint's generation config sets %s, which minillm does not apply.", ", ".join(keys))

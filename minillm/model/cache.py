@@ -1,0 +1,118 @@
+"""Keys and values. A Pool holds them in numbered slots; a Cache is one sequence's list of slots.
+
+Sequences that start alike list the same slots, so a shared prefix is stored once and never copied.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from minillm.errors import MinillmError
+from minillm.model.config import Config
+from minillm_kernels import memory
+
+Slots = NDArray[np.int64]
+SPARE_SLOTS = 256  # taken at a time by a growing sequence, so that its slots stay in long runs
+
+
+def common_prefix(first: Sequence[int] | Slots, second: Sequence[int] | Slots) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(different[0]) if len(different) else length
+
+
+class Pool:
+    def __init__(self, config: Config, dtype: torch.dtype, devices: list[torch.device], n_slots: int = 0) -> None:
+        self.config, self.dtype, self.devices = config, dtype, devices
+        self.users = np.zeros(0, dtype=np.int32)  # how many caches list each slot
+        self._layers = [(self._empty(0, device), self._empty(0, device)) for device in devices]
+        self.grow(n_slots)
+
+    def layer(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [G, slot, D]."""
+        keys, values = self._layers[layer]
+        # Gradients then flow through this pass's keys, and the pool itself keeps no graph alive.
+        return (keys.detach(), values.detach()) if torch.is_grad_enabled() else (keys, values)
+
+    @property
+    def slot_bytes(self) -> int:
+        return 2 * self.config.n_layers * self.config.n_kv_heads * self.config.head_size * self.dtype.itemsize
+
+    @property
+    def n_free(self) -> int:
+        return len(self.users) - int(np.count_nonzero(self.users))
+
+    def room(self) -> int:
+        """How many more slots the devices' free memory would hold."""
+        shares = Counter(self.devices).items()
+        return min(memory.available(device) * len(self.devices) // (n * self.slot_bytes) for device, n in shares)
+
+    def take(self, count: int) -> Slots:
+        if (missing := count - self.n_free) > 0:
+            self.grow(max(missing, min(len(self.users) // 2, self.room() // 2)))
+        slots = np.flatnonzero(self.users == 0)[:count]
+        self.users[slots] = 1
+        return slots
+
+    def grow(self, count: int) -> None:
+        if not count:
+            return
+        if count > (room := self.room()):
+            raise MinillmError(
+                f"caching {count:,} more tokens takes {count * self.slot_bytes / 1e9:,.1f} GB, "
+                f"and {room * self.slot_bytes / 1e9:,.1f} GB is free"
+            )
+        kept = len(self.users)
+        for layer, (old, device) in enumerate(zip(self._layers, self.devices, strict=True)):
+            keys, values = self._empty(kept + count, device), self._empty(kept + count, device)
+            keys[:, :kept], values[:, :kept] = old[0][:, :kept], old[1][:, :kept]
+            self._layers[layer] = keys, values
+        self.users = np.pad(self.users, (0, count))
+
+    def _empty(self, n_slots: int, device: torch.device) -> Tensor:
+        return memory.empty((self.config.n_kv_heads, n_slots, self.config.head_size), self.dtype, device)
+
+
+class Cache:
+    """One sequence's past. It holds for the weights that filled it: start a new one after changing them."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.tokens: list[int] = []
+        self.slots: Slots = np.zeros(0, dtype=np.int64)  # one for each token, then spare ones
+        self.n_plain = 0  # how many leading tokens no hook has touched
+        self.rope_table = 0
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __del__(self) -> None:
+        self.release(0)
+
+    def fork(self, tokens: Sequence[int] | None = None) -> "Cache":
+        """A second sequence that shares this one's first slots: those of `tokens`, or else of all that it holds."""
+        branch = Cache(self.pool)
+        branch.tokens = list(self.tokens if tokens is None else tokens)
+        branch.slots = self.slots[: len(branch)]
+        branch.n_plain, branch.rope_table = min(self.n_plain, len(branch)), self.rope_table
+        self.pool.users[branch.slots] += 1
+        return branch
+
+    def reserve(self, length: int, spare: int = 0) -> None:
+        if length > len(self.slots):
+            self.slots = np.concatenate([self.slots, self.pool.take(length + spare - len(self.slots))])
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        self.n_plain = min(self.n_plain, length)
+        if (self.pool.users[self.slots[length:]] > 1).any():  # another sequence reads them, so they cannot be reused
+            self.release(length)
+
+    def release(self, length: int) -> None:
+        """Give back every slot after the first `length`."""
+        self.slots, given_back = self.slots[:length], self.slots[length:]
+        self.pool.users[given_back] -= 1

@@ -1,0 +1,92 @@
+"""Hooks read or change the tensors of a forward pass. They are given per call and leave nothing on the model."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from minillm.errors import MinillmError
+from minillm.model.config import Config
+
+Site = Literal[
+    "embed",  # [T, W] token embeddings, before any learned positions; its layer is 0
+    "q",  # [T, H, D] after RoPE
+    "k",  # [T, G, D] after RoPE
+    "heads",  # [T, H, D] each head's output, before the output projection
+    "attn_out",  # [T, W]
+    "mlp_act",  # [T, MLP width] the input of the down projection
+    "mlp_out",  # [T, W]
+    "resid",  # [T, W] the block's output
+]
+Scope = Literal["all", "decode"]
+MaskMode = Literal["uniform", "zero", "mean"]
+
+
+class Where(NamedTuple):
+    """What each row of a hooked tensor is. A pass may hold part of a prompt, or parts of several."""
+
+    layer: int
+    positions: Tensor  # [T] absolute
+    ids: Tensor  # [T]
+    prompts: Tensor  # [T] the index of the row's prompt in the call; -1 while prefilling, where prompts share rows
+
+
+@dataclass(frozen=True)
+class Hook:
+    site: Site
+    change: Callable[[Tensor, Where], Tensor | None]  # returns a replacement, or None to only look
+    layers: Collection[int] | None = None  # None: every layer
+    scope: Scope = "all"  # "decode": from the prompt's last token on
+    pure: bool = False  # it keeps no state, so it may be shown drafted tokens that are then thrown away
+    check: Callable[[Config], None] | None = None  # raises if the hook does not suit the model
+
+    def __post_init__(self) -> None:
+        _check_choice("hook site", self.site, Site)
+        _check_choice("scope", self.scope, Scope)
+
+    def layers_in(self, config: Config) -> Collection[int]:
+        if self.check:
+            self.check(config)
+        if self.site == "mlp_act" and config.n_experts:
+            raise MinillmError("a mixture of experts has no single mlp_act: each token goes to its own experts")
+        existing = range(1 if self.site == "embed" else config.n_layers)
+        for layer in self.layers or ():
+            if layer not in existing:
+                raise MinillmError(f"there is no layer {layer} at {self.site}: it has layers 0 to {existing[-1]}")
+        return existing if self.layers is None else set(self.layers)
+
+
+def mask_heads(
+    heads: Iterable[tuple[int, int]], mode: MaskMode = "uniform", scope: Scope = "all", means: Tensor | None = None
+) -> Hook:
+    """Knock out query heads, given as (layer, head). Others that share their KV head are left alone.
+
+    uniform: the head attends evenly to every key that it can see. zero: it writes nothing.
+    mean: it writes `means[layer, head]`, from a tensor [layer, H, D].
+    """
+    _check_choice("mode", mode, MaskMode)
+    if (mode == "mean") != (means is not None):
+        raise MinillmError('mode "mean" and `means` go together')
+    pairs = {(int(layer), int(head)) for layer, head in heads}
+    by_layer = {layer: torch.tensor([head for at, head in pairs if at == layer]) for layer, _ in pairs}
+
+    def check(config: Config) -> None:
+        config.check_heads(sorted(pairs))
+        shape = [config.n_layers, config.n_heads, config.head_size]
+        if means is not None and list(means.shape) != shape:
+            raise MinillmError(f"`means` must be {shape} for this model, not {list(means.shape)}")
+
+    def change(x: Tensor, where: Where) -> Tensor:
+        masked, x = by_layer[where.layer], x.clone()
+        x[:, masked] = 0 if means is None else means[where.layer, masked].to(x)
+        return x
+
+    # A query of zeros scores every key alike.
+    return Hook("q" if mode == "uniform" else "heads", change, by_layer.keys(), scope, pure=True, check=check)
+
+
+def _check_choice(what: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise MinillmError(f"there is no {what} {value!r}: choose from {', '.join(get_args(choices))}")

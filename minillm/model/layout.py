@@ -1,0 +1,42 @@
+"""From each sequence's list of slots to the segments that the attention kernels read."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.model.cache import Slots, common_prefix
+from minillm_kernels import Segment
+
+
+class Reader(NamedTuple):
+    """Some neighbouring query rows, and the slots of the keys from `first_key` on that they read."""
+
+    n_rows: int
+    first_key: int
+    slots: Slots
+
+
+def shared_segments(readers: Iterable[Reader]) -> list[Segment]:
+    """Where a reader starts with the same slots as the one before it, one segment serves both."""
+    segments: list[Segment] = []
+    nobody = Reader(0, -1, np.zeros(0, dtype=np.int64))
+    stack: list[tuple[int, int]] = []  # the previous reader's slots in stretches: (offset, first row that reads it)
+    row = 0
+    for previous, reader in pairwise([nobody, *readers, nobody]):
+        shared = common_prefix(previous.slots, reader.slots) if previous.first_key == reader.first_key else 0
+        end = len(previous.slots)
+        while end > shared:
+            offset, first_row = stack.pop() if stack[-1][0] >= shared else (shared, stack[-1][1])
+            segments += _runs(previous.slots[offset:end], previous.first_key + offset, first_row, row)
+            end = offset
+        if len(reader.slots) > shared:
+            stack.append((shared, row))
+        row += reader.n_rows
+    return segments
+
+
+def _runs(slots: Slots, first_key: int, first_row: int, end_row: int) -> list[Segment]:
+    edges = [0, *(np.flatnonzero(slots[1:] - slots[:-1] != 1) + 1).tolist(), len(slots)]
+    return [Segment(first_row, end_row, int(slots[a]), first_key + a, b - a) for a, b in pairwise(edges)]
