@@ -13,7 +13,7 @@ def unused_characters(text: str) -> Iterator[str]:
     raise MinillmError("the text holds every private-use character of Unicode, and one must be left free")
 
 
-def map_strings(change: Callable[[str], str], value: Any) -> Any:
+def map_strings(change: Callable[[str], object], value: Any) -> Any:
     """A copy of JSON-like data with every string changed, keys included."""
     if isinstance(value, str):
         return change(value)
@@ -30,10 +30,15 @@ class Mask:
     def __init__(self, data: Any, find_controls: Callable[[str], list[int]]) -> None:
         self._find_controls = find_controls
         self._stand_ins: dict[str, str] = {}
-        strings: list[str] = []
-        map_strings(lambda text: strings.append(text) or text, data)  # type: ignore[func-returns-value]
-        self._unused = unused_characters("".join(strings))
+        self._unused = self._unused_in(data)
         self.data = map_strings(self._hide, data)
+
+    @staticmethod
+    def _unused_in(data: Any) -> Iterator[str]:
+        """A generator, as most prompts never need a stand-in."""
+        strings: list[str] = []
+        map_strings(strings.append, data)
+        yield from unused_characters("".join(strings))
 
     def _hide(self, text: str) -> str:
         if not (starts := self._find_controls(text)):

@@ -51,15 +51,16 @@ class Pipeline:
             vocab = read_json(path)
         with reading(folder / "merges.txt") as path:
             lines = read_text(path).split("\n")
-            merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+            pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+            merges = [(left, right) for left, right in pairs]
+            _check_complete(merges, vocab)
             tokenizer = Tokenizer(models.BPE(vocab, merges))
-            # A file cut at the end of a line still parses, but then no merge makes the later tokens.
-            if len(vocab) - len(merges) - len(settings.added) > 512:
-                raise ValueError(f"only {len(merges):,} merges for {len(vocab):,} tokens")
 
         is_qwen = settings.kind == "qwen2"
         add_space = bool(settings.config.get("add_prefix_space"))
-        steps = [pre_tokenizers.ByteLevel(add_prefix_space=add_space, use_regex=not is_qwen)]
+        steps: list[pre_tokenizers.PreTokenizer] = [
+            pre_tokenizers.ByteLevel(add_prefix_space=add_space, use_regex=not is_qwen)
+        ]
         if is_qwen:
             tokenizer.normalizer = normalizers.NFC()
             steps.insert(0, pre_tokenizers.Split(Regex(QWEN2_WORDS), behavior="isolated"))
@@ -72,9 +73,15 @@ class Pipeline:
     def _add_tokens(self, settings: Settings) -> None:
         tokenizer = self._tokenizer
         present = tokenizer.get_added_tokens_decoder()
-        missing = {token_id: token for token_id, token in sorted(settings.added.items()) if token_id not in present}
-        tokenizer.add_tokens(list(missing.values()))
-        for token_id, token in missing.items():
+        # added_tokens_decoder also overrides the flags of tokens that are present; added_tokens.json has none.
+        overrides = "added_tokens_decoder" in settings.config
+        new = {
+            token_id: token
+            for token_id, token in sorted(settings.added.items())
+            if overrides or token_id not in present
+        }
+        tokenizer.add_tokens(list(new.values()))
+        for token_id, token in new.items():
             if (found := self.id_of(token.content)) != token_id:
                 raise MinillmError(f"the tokenizer's files disagree: {token.content!r} has ids {token_id} and {found}")
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -121,3 +128,10 @@ class Pipeline:
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
+
+
+def _check_complete(merges: list[tuple[str, str]], vocab: dict[str, int]) -> None:
+    """A file cut at the end of a line still parses, but leaves tokens that two others spell and no merge makes."""
+    for token in sorted(vocab.keys() - {left + right for left, right in merges}):
+        if any(token[:cut] in vocab and token[cut:] in vocab for cut in range(1, len(token))):
+            raise ValueError(f"no merge makes {token!r}")

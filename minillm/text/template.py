@@ -53,8 +53,12 @@ def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any
     text, found, rest = _render(source, [*messages[:-1], marked], variables).rpartition(MARK)
     if not found:
         raise MinillmError("this model's chat template leaves out a final assistant message, so it cannot be continued")
-    # If the space after the mark is gone, the template trims messages, and the model never saw one end in a space.
-    return text if rest.startswith(" ") else text.rstrip()
+    if rest.startswith(" "):
+        return text
+    # The space after the mark is gone: the template trims messages, so the model never saw one end in a space.
+    if not last.get("content", "").strip():  # then any space here is the template's own
+        return _render(source, messages[:-1], {**variables, "add_generation_prompt": True})
+    return text.rstrip()
 
 
 def _check_nothing_is_dropped(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:

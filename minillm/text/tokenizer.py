@@ -32,7 +32,7 @@ class Tokenizer:
         self._vocabulary, self._settings = vocabulary, settings
         self._special_ids = {token_id for token_id, token in vocabulary.added.items() if token.special}
         self._control_ids = {token_id for token_id, token in vocabulary.added.items() if is_control(token)}
-        self._control_ids.discard(vocabulary.unknown_id)  # type: ignore[arg-type]  # any rare character gives it
+        self._control_ids.discard(vocabulary.unknown_id)  # any rare character gives it
         self.vocab_size = len(vocabulary)
         self.end_id = vocabulary.id_of(settings.named.get("eos_token", ""))
         self.chat_template = settings.templates.get("default")
@@ -73,7 +73,7 @@ class Tokenizer:
     def chat_many(
         self, conversations: Iterable[Sequence[Message]], *, control_tokens: bool = False, **variables: Any
     ) -> list[Prompt]:
-        """`chat` for each conversation, on all cores."""
+        """`chat` for each conversation, encoded in batches."""
         drafts = (self._draft(messages, control_tokens, variables) for messages in conversations)
         prompts = []
         while batch := list(islice(drafts, BATCH)):
