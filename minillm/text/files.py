@@ -49,7 +49,8 @@ def reading(path: Path) -> Iterator[Path]:
 
 
 def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())
+    """Errors may quote a checkpoint's files, which must not drive the terminal."""
+    return "".join(filter(str.isprintable, " ".join(str(error).split())))
 
 
 def read_text(path: Path) -> str:

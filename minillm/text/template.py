@@ -16,16 +16,16 @@ from minillm.text.files import one_line
 
 Message = Mapping[str, Any]  # "role" and "content", and whatever else the template reads
 
-PLAIN_QUESTION = "Question:"
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'system' %}{{ message.content }}\n\n"
-    "{% elif message.role == 'user' %}" + PLAIN_QUESTION + " {{ message.content }}\n"
+    "{% elif message.role == 'user' %}Question: {{ message.content }}\n"
     "{% elif message.role == 'assistant' %}Answer: {{ message.content | trim }}\n\n"
     "{% endif %}"
     "{% endfor %}"
     "{% if add_generation_prompt %}Answer:{% endif %}"
 )
+PLAIN_STOPS = ("\nQuestion:", "\nQ:", "\nAnswer:")  # where a model begins to invent another turn
 MARK = "\ufdd0"  # a noncharacter, which no template holds
 
 

@@ -44,7 +44,7 @@ def test_helpers_and_variables(with_template, template, expected):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{{ raise_exception('Roles must\nalternate') }}", "Roles must alternate"),
+        ("{{ raise_exception('Roles \x1bmust\nalternate') }}", "Roles must alternate"),
         ("{% if %}", "template failed"),
         ("{{ 1 + messages }}", "unsupported operand"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

@@ -1,0 +1,137 @@
+"""`minillm chat`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from minillm.cli import options
+from minillm.errors import MinillmError
+
+if TYPE_CHECKING:
+    from minillm.conversation import Conversation
+
+HELP = """\
+/reset  start again, keeping the system message
+/help   show this
+/quit   leave; so does Ctrl-D
+Ctrl-C stops a reply. The arrow keys edit a line and bring back earlier ones."""
+# A pipe may end at a terminal too, so what begins an escape sequence never goes out. The rest only moves the cursor.
+ESCAPES = re.compile(r"[\x1b\x80-\x9f]")
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    model: options.Model = options.DEFAULT_MODEL,
+    prompt: Annotated[str | None, Option(help="Print one reply to this, and exit.")] = None,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 512,
+    greedy: Annotated[bool, Option("--greedy", help="Turn sampling off. A repetition penalty still applies.")] = False,
+    temperature: Annotated[float | None, Option(min=0, help="Higher is more random.")] = None,
+    top_k: Annotated[int | None, Option(min=0, help="Sample from the k likeliest tokens; 0 is off.")] = None,
+    top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from the top tokens that add up to p.")] = None,
+    min_p: Annotated[float | None, Option(min=0, max=1, help="Drop tokens below p times the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None,
+    seed: options.Seed = 0,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    revision: options.Revision = None,
+    rope_scaling: options.RopeScaling = None,
+) -> None:
+    """Talk to a model, in the terminal or through a pipe with one message a line.
+
+    Sampling follows the checkpoint's generation config, except where a flag says otherwise.
+
+    Example: minillm chat --prompt "What is the capital of France?" --greedy
+    """
+    randomness = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    for name, value in randomness.items():
+        if greedy and value is not None:
+            raise MinillmError(f"--greedy turns sampling off, so --{name.replace('_', '-')} would do nothing: drop one")
+
+    from minillm.checkpoint import load
+    from minillm.conversation import Conversation
+    from minillm.decoding import Sampling
+
+    transformer, tokenizer = load(model, dtype, device, revision=revision, rope_scaling=rope_scaling)
+    overrides = {"temperature": 0.0} if greedy else randomness
+    sampling = Sampling.of(transformer, **overrides, repetition_penalty=repetition_penalty, seed=seed)
+    conversation = Conversation(transformer, tokenizer, system=system, sampling=sampling, max_tokens=max_tokens)
+    if prompt is not None:
+        _reply(conversation, prompt)
+    elif sys.stdin.isatty():
+        _tell(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
+        _talk(conversation)
+    else:
+        for line in _piped_lines():
+            _take(conversation, line)
+
+
+def _talk(conversation: "Conversation") -> None:
+    from minillm.conversation import ContextFull
+
+    with suppress(ImportError):  # Windows has no readline, and its console edits lines itself
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+    while True:
+        try:
+            _take(conversation, _ask())
+        except EOFError:
+            _tell("")
+            return
+        except KeyboardInterrupt:
+            _tell("\n[Stopped. Ctrl-D leaves.]")
+        except ContextFull as error:
+            _tell(f"Not sent: {error}. The chat is unchanged: send a shorter message, or /reset.")
+        except MinillmError as error:
+            _tell(f"error: {error}")
+
+
+def _ask() -> str:
+    if sys.stdout.isatty():
+        return input("> ")
+    _tell("> ", end="")  # input() would write it among the replies
+    return input()
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")  # the tokenizer names a bad byte
+
+
+def _take(conversation: "Conversation", line: str) -> None:
+    match line.strip():
+        case "":
+            pass
+        case "/quit" | "/exit":
+            sys.exit()
+        case "/help":
+            _tell(HELP)
+        case "/reset":
+            conversation.reset()
+            _tell("[The chat starts again.]")
+        case command if re.fullmatch(r"/[a-z]+", command):
+            raise MinillmError(f"there is no command {command}: use /reset, /help or /quit")
+        case _:
+            _reply(conversation, line)
+
+
+def _reply(conversation: "Conversation", message: str) -> None:
+    unsafe = CONTROLS if sys.stdout.isatty() else ESCAPES
+    with closing(conversation.stream(message)) as parts:
+        for part in parts:
+            print(unsafe.sub(lambda found: f"\\x{ord(found[0]):02x}", part), end="", flush=True)
+    print(flush=True)
+    if conversation.finish == "max_tokens":
+        _tell(f"[The reply was cut at {conversation.max_tokens:,} tokens. --max-tokens allows more.]")
+    elif conversation.finish == "context":
+        limit = conversation.model.config.context_limit
+        _tell(f"[The reply was cut: the context is full at {limit:,} tokens.]")
+
+
+def _tell(notice: str, end: str = "\n") -> None:
+    print(notice, end=end, file=sys.stderr, flush=True)
