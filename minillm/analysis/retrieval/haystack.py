@@ -1,0 +1,100 @@
+"""The text that needles are hidden in, and where it may be cut."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from minillm.analysis.records import read_pieces
+from minillm.analysis.retrieval.needles import Needle
+from minillm.analysis.retrieval.prose import paragraphs
+from minillm.analysis.retrieval.words import find_phrase
+from minillm.errors import MinillmError
+from minillm.text import Tokenizer
+
+LONGEST_SENTENCE = 256  # in tokens; a longer stretch is a list or unpunctuated text, and is split between words
+LONGEST_WORD = 40  # in characters; a longer stretch is a script without spaces, and is split anywhere
+BUILT_IN_PARAGRAPHS = 30_000  # about three million tokens
+
+_SENTENCE_END = re.compile(
+    r"""(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)[.!?।؟]["'”’»)]*(?=\s|$)|[。！？]+[”’」』）]*"""
+)
+_LAST_WORD = re.compile(r"\s+\S*$")
+
+
+class Haystack:
+    """The first `length` tokens of a text. Places in it are given in tokens and returned as character offsets."""
+
+    def __init__(self, pieces: Iterable[str], tokenizer: Tokenizer, length: int, name: str) -> None:
+        text, self._token_ends = _first_pages(iter(pieces), tokenizer, length + LONGEST_SENTENCE)
+        if len(self._token_ends) < length:
+            raise MinillmError(
+                f"{name} has {len(self._token_ends):,} tokens, and {length:,} are needed: "
+                "give more text or a lower --max-length"
+            )
+        self._sentence_ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text))]
+        self.text = text[: self._token_ends[length - 1]].rstrip()
+
+    def cut(self, n_tokens: int) -> int:
+        """Where the first `n_tokens` end."""
+        return min(self._token_ends[n_tokens - 1], len(self.text)) if n_tokens else 0
+
+    def tokens_before(self, offset: int) -> int:
+        return bisect_right(self._token_ends, offset)
+
+    def gap_before(self, n_tokens: int) -> int:
+        """The last place, no further in than `n_tokens`, where a sentence can be put."""
+        offset = self.cut(n_tokens)
+        following = bisect_right(self._sentence_ends, offset)
+        start, *end = self._sentence_ends[following - 1 : following + 1]
+        if start == offset or (end and self.tokens_before(end[0]) - self.tokens_before(start) <= LONGEST_SENTENCE):
+            return start
+        word = _LAST_WORD.search(self.text, max(start, offset - LONGEST_WORD), offset + 1)
+        return word.start() if word else offset
+
+
+def load_haystack(
+    path: str | Path | None, tokenizer: Tokenizer, length: int, needles: Sequence[Needle], seed: int
+) -> Haystack:
+    """Read a file or a folder of .txt files. With no path, generate prose."""
+    if path is None:
+        return Haystack(_generated(seed, needles), tokenizer, length, "the built-in haystack")
+    haystack = Haystack(_read(Path(path).expanduser()), tokenizer, length, str(path))
+    for needle in needles:
+        if find_phrase(needle.answer, haystack.text):
+            raise MinillmError(f"{path} already holds the answer {needle.answer!r}: change the needle or the haystack")
+    return haystack
+
+
+def _generated(seed: int, needles: Sequence[Needle]) -> Iterator[str]:
+    for paragraph in islice(paragraphs(seed), BUILT_IN_PARAGRAPHS):
+        if not any(needle.answer in paragraph and find_phrase(needle.answer, paragraph) for needle in needles):
+            yield paragraph + "\n\n"
+
+
+def _read(path: Path) -> Iterator[str]:
+    files = [path]
+    if path.is_dir():
+        found = (file for file in path.rglob("*.[tT][xX][tT]") if file.is_file())
+        files = sorted(file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
+        if not files:
+            raise MinillmError(f"{path} holds no .txt file")
+    for file in files:
+        yield from read_pieces(file)
+        yield "\n\n"
+
+
+def _first_pages(pieces: Iterator[str], tokenizer: Tokenizer, n_tokens: int) -> tuple[str, list[int]]:
+    """Enough of the text for `n_tokens`, or all of it, and the offset at which each of its tokens ends."""
+    read: list[str] = []
+    size, wanted = 0, 5 * n_tokens
+    while True:
+        while size < wanted and (piece := next(pieces, None)) is not None:
+            read.append(piece)
+            size += len(piece)
+        text = "".join(read).strip()
+        ends = [end for _, end in tokenizer.prompt(text, start_token=False).offsets]
+        if len(ends) > n_tokens or size < wanted:
+            return text, ends
+        wanted = 2 * size

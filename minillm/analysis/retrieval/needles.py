@@ -1,0 +1,75 @@
+"""The facts that are hidden in the haystack."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from minillm.analysis.records import read_records
+from minillm.analysis.retrieval.words import find_phrase, words
+from minillm.errors import MinillmError
+
+COLUMNS = ("needle", "question", "real_needle")  # the paper's names for Needle's fields
+
+
+@dataclass(frozen=True)
+class Needle:
+    text: str
+    question: str
+    answer: str  # the part of `text` that answers the question
+
+    def __post_init__(self) -> None:
+        for field, column in zip(("text", "question", "answer"), COLUMNS, strict=True):
+            # A reply ends at its first line break, so an answer must be on one line.
+            value = " ".join(unicodedata.normalize("NFC", getattr(self, field)).split())
+            if not words(value):
+                raise MinillmError(f"{column} has no words")
+            object.__setattr__(self, field, value)
+
+        answer = f"the answer (real_needle) {self.answer!r}"
+        count = len(find_phrase(self.answer, self.text))
+        if count == 0 and find_phrase(self.answer.lower(), self.text.lower()):
+            raise MinillmError(f"{answer} has other letter case in the needle")
+        if count != 1:
+            raise MinillmError(f"{answer} must occur once in the needle, word for word, not {count} times")
+        if find_phrase(self.answer, self.question):
+            raise MinillmError(f"{answer} is given away by the question")
+
+    @property
+    def answer_start(self) -> int:
+        return find_phrase(self.answer, self.text)[0]
+
+
+# Invented, so that no model can know them.
+NEEDLES = (
+    Needle(
+        "The keeper of the Varnholt lighthouse hides the spare key under a cracked blue teapot behind the coal shed.",
+        "Where does the keeper of the Varnholt lighthouse hide the spare key?",
+        "under a cracked blue teapot behind the coal shed",
+    ),
+    Needle(
+        "The prize at the Oddery spring fair was a brass telescope, two jars of plum jam and a wooden flute.",
+        "What was the prize at the Oddery spring fair?",
+        "a brass telescope, two jars of plum jam and a wooden flute",
+    ),
+    Needle(
+        "Captain Ilvane refuses to sail on Tuesdays because her compass once froze during a storm near the salt "
+        "islands.",
+        "Why does Captain Ilvane refuse to sail on Tuesdays?",
+        "her compass once froze during a storm near the salt islands",
+    ),
+)
+
+
+def read_needles(path: str | Path) -> tuple[Needle, ...]:
+    """Read JSON lines, a JSON array or a CSV table with `needle`, `question` and `real_needle`."""
+    lines: dict[Needle, int] = {}
+    for record in read_records(Path(path).expanduser(), COLUMNS):
+        fields = [record.text(column) for column in COLUMNS]
+        try:
+            needle = Needle(*fields)
+        except MinillmError as error:
+            raise record.error(error) from None
+        if needle in lines:
+            raise record.error(f"the same needle as on line {lines[needle]}, which would count twice")
+        lines[needle] = record.line
+    return tuple(lines)

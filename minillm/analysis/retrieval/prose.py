@@ -1,0 +1,48 @@
+"""Neutral prose about invented places and people, for a haystack that needs no files."""
+
+import random
+import re
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+_SLOT = re.compile(r"\{([^{}]+)\}")
+_PRONOUNS = ({"she": "she", "her": "her"}, {"she": "he", "her": "his"})
+
+
+def paragraphs(seed: int) -> Iterator[str]:
+    """Yield paragraphs without end. No sentence comes twice, and the same seed gives the same text."""
+    rng = random.Random(seed)
+    topics = list(_grammar()["topics"].values())
+    used: set[str] = set()
+    while True:
+        # Every topic has its turn before one returns, which keeps similar sentences far apart.
+        for opening, *rest in rng.sample(topics, len(topics)):
+            cast = {"town": _name(rng, "town"), "person": _name(rng, "person"), **rng.choice(_PRONOUNS)}
+            chosen = sorted(rng.sample(range(len(rest)), rng.randint(4, 6)))
+            sentences = [_fill(pattern, cast, rng) for pattern in (opening, *(rest[i] for i in chosen))]
+            if sentences[0] not in used:
+                yield " ".join(sentence for sentence in sentences if sentence not in used)
+                used.update(sentences)
+
+
+def _fill(pattern: str, cast: dict[str, str], rng: random.Random) -> str:
+    def choose(slot: re.Match[str]) -> str:
+        if slot[1] in cast:
+            return cast[slot[1]]
+        options: list[str] = slot[1].split("|") if "|" in slot[1] else _grammar()["lists"][slot[1]].split("|")
+        return rng.choice(options)
+
+    sentence = _SLOT.sub(choose, pattern)
+    return sentence[0].upper() + sentence[1:]
+
+
+def _name(rng: random.Random, kind: str) -> str:
+    return _fill(_grammar()["names"][kind], {}, rng)
+
+
+@cache
+def _grammar() -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath("prose.toml").read_text(encoding="utf-8"))

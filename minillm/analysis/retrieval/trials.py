@@ -1,0 +1,139 @@
+"""From settings to prompts. No model runs here."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from minillm.analysis.retrieval.grids import GRIDS, Cell
+from minillm.analysis.retrieval.haystack import Haystack, load_haystack
+from minillm.analysis.retrieval.needles import COLUMNS, NEEDLES, Needle, read_needles
+from minillm.analysis.retrieval.prompts import Hiding, reply_start, write_prompts
+from minillm.analysis.retrieval.settings import SHORTEST_LENGTH, USUAL_LENGTH, Settings
+from minillm.errors import MinillmError
+from minillm.text import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+MAX_PROMPT_TOKENS = 400_000_000  # of all trials together; each takes 8 bytes
+JUNCTION_TOKENS = 8  # text may take a few more tokens once it is cut and joined
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    needle: Needle
+    length: int  # haystack tokens
+    depth: float  # the grid's, in percent
+    achieved_depth: float  # after the needle has moved back to the end of a sentence
+    reply_start: str  # the words that are put in the model's mouth, at the end of the prompt
+    prompt_ids: list[int]
+    span: range  # the answer's tokens in the prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The trials of a detection, and what they were made from."""
+
+    trials: list[Trial]
+    settings: Settings
+    needles: tuple[Needle, ...]
+    max_length: int
+    haystack_text: str
+    template: dict[str, str | None]  # the chat template, and the whole prompt around a placeholder haystack
+
+    def describe(self) -> dict[str, Any]:
+        """The settings with every default filled in. Files count by their content."""
+        return {
+            **vars(self.settings),
+            "needles": [dict(zip(COLUMNS, asdict(needle).values(), strict=True)) for needle in self.needles],
+            "haystack": "built-in" if self.settings.haystack is None else Path(self.settings.haystack).name,
+            "haystack_sha256": hashlib.sha256(self.haystack_text.encode()).hexdigest(),
+            "max_length": self.max_length,
+        }
+
+
+def build_trials(tokenizer: Tokenizer, context_limit: int, **options: Any) -> Plan:
+    """Write the prompts for a model whose context holds `context_limit` tokens. The options are those of Settings."""
+    settings = Settings(**options)
+    needles = _needles(settings.needles)
+    starts = {needle: reply_start(tokenizer, needle) if settings.prime else "" for needle in needles}
+    frames = [write_prompts(tokenizer, needle, [Hiding("…", " …")], starts[needle])[0] for needle in needles]
+    for needle, (_, span) in zip(needles, frames, strict=True):
+        if len(span) > settings.max_tokens:
+            raise MinillmError(
+                f"the answer {needle.answer!r:.60} has {len(span)} tokens, and a reply only {settings.max_tokens}: "
+                "raise --max-tokens"
+            )
+    reserved = max(len(prompt.ids) for prompt, _ in frames) + settings.max_tokens + JUNCTION_TOKENS
+    max_length = _max_length(settings.max_length, context_limit, reserved)
+
+    cells = list(GRIDS[settings.grid](max_length))
+    if (total := len(needles) * sum(cell.length + reserved for cell in cells)) > MAX_PROMPT_TOKENS:
+        raise MinillmError(
+            f"the prompts would have {total:,} tokens in all, and the limit is {MAX_PROMPT_TOKENS:,}: "
+            "use fewer needles or a lower --max-length"
+        )
+    haystack = load_haystack(settings.haystack, tokenizer, max_length, needles, settings.seed)
+    places = _places(haystack, cells)
+    if len(places) < len(cells):
+        logger.info(
+            "%d of the grid's %d cells put the needle after the same sentence as another, and are left out.",
+            *(len(cells) - len(places), len(cells)),
+        )
+    return Plan(
+        trials=list(_trials(tokenizer, haystack, places, starts)),
+        settings=settings,
+        needles=needles,
+        max_length=max_length,
+        haystack_text=haystack.text,
+        template={"chat_template": tokenizer.chat_template, "prompt": frames[0][0].text},
+    )
+
+
+def _needles(given: str | Path | Sequence[Needle] | None) -> tuple[Needle, ...]:
+    if isinstance(given, str | Path):
+        return read_needles(given)
+    needles = NEEDLES if given is None else tuple(given)
+    if not needles or not all(isinstance(needle, Needle) for needle in needles) or len(set(needles)) < len(needles):
+        raise MinillmError("needles must be a file, or one or more different Needle(text, question, answer)")
+    return needles
+
+
+def _max_length(asked: int | None, context_limit: int, reserved: int) -> int:
+    room = context_limit - reserved
+    budget = f"this model's context holds {context_limit:,} tokens, and needle, question and reply take {reserved:,}"
+    if room < SHORTEST_LENGTH:
+        raise MinillmError(f"there is no room for a haystack: {budget}")
+    if asked is not None and asked > room:
+        raise MinillmError(f"--max-length can be at most {room:,}, not {asked:,}: {budget}")
+    return asked or min(USUAL_LENGTH, room)
+
+
+def _places(haystack: Haystack, cells: list[Cell]) -> dict[tuple[int, int], Cell]:
+    """(The needle's offset, the haystack's end) for each cell, without those that would repeat a prompt."""
+    places: dict[tuple[int, int], Cell] = {}
+    for cell in cells:
+        end = haystack.cut(cell.length)
+        places.setdefault((end if cell.depth == 100 else haystack.gap_before(cell.position), end), cell)
+    return places
+
+
+def _trials(
+    tokenizer: Tokenizer, haystack: Haystack, places: dict[tuple[int, int], Cell], starts: dict[Needle, str]
+) -> Iterator[Trial]:
+    hidings = [Hiding(haystack.text[:offset], haystack.text[offset:end]) for offset, end in places]
+    shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
+    for needle, start in starts.items():
+        prompts = write_prompts(tokenizer, needle, hidings, start)
+        for ((offset, end), cell), (prompt, span) in zip(places.items(), prompts, strict=True):
+            yield Trial(
+                needle=needle,
+                length=cell.length,
+                depth=cell.depth,
+                achieved_depth=100 * haystack.tokens_before(offset) / max(haystack.tokens_before(end), 1),
+                reply_start=start,
+                prompt_ids=[shared_ints[token] for token in prompt.ids],
+                span=span,
+            )
