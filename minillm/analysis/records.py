@@ -33,6 +33,14 @@ class Record:
         return _error(self.path, self.line, cause)
 
 
+class _Object(dict[str, Any]):
+    """A JSON object that remembers a key given twice, which a dict would silently drop."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
 def read_pieces(path: Path) -> Iterator[str]:
     """Yield a text file piece by piece, so that the caller reads no more than it needs."""
     try:
@@ -42,7 +50,7 @@ def read_pieces(path: Path) -> Iterator[str]:
                     raise UnicodeError
                 yield piece
     except UnicodeError:
-        raise MinillmError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        raise MinillmError(f"{path} is not plain UTF-8 text: save it as such") from None
     except OSError as error:
         raise MinillmError(f"cannot read {path}: {error.strerror}") from None
 
@@ -63,7 +71,7 @@ def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
 
 
 def _json_records(path: Path, text: str) -> Iterator[Record]:
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_Object)
     start, end = 0, len(text.rstrip())
     line, counted = 1, 0
     try:
@@ -73,9 +81,9 @@ def _json_records(path: Path, text: str) -> Iterator[Record]:
         while (start := _skip_separators(text, start)) < end:
             line, counted = line + text.count("\n", counted, start), start
             value, start = decoder.raw_decode(text, start)
-            if not isinstance(value, dict):
+            if not isinstance(value, _Object):
                 raise _error(path, line, "expected a JSON object")
-            yield _record(path, line, value.items())
+            yield _record(path, line, value.pairs)
     except json.JSONDecodeError as error:
         began = f", in the record that starts on line {line}" if counted and line < error.lineno else ""
         raise _error(path, error.lineno, f"not valid JSON ({error.msg.removesuffix(' at')}){began}") from None
@@ -91,10 +99,11 @@ def _skip_separators(text: str, start: int) -> int:
 def _table_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Record]:
     lines = io.StringIO(text).readlines()
     header_line, delimiter = _find_header(path, lines, columns)
-    rows = csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True)
-    header = next(rows)
-    line = header_line + 1
+    rows = csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header_line
     try:
+        header = next(rows)
+        line += 1
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise _error(path, line, f"more cells than the header has: put quotes round text with {delimiter!r}")
@@ -102,16 +111,19 @@ def _table_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Re
                 yield _record(path, line, zip(header, row, strict=False))
             line = header_line + rows.line_num
     except csv.Error as error:
-        raise _error(path, line, f"not valid CSV ({error})") from None
+        raise _error(path, line, f"not valid CSV ({error}): check the quotes") from None
 
 
 def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
     """The header's line and the delimiter: whichever splits an early line into the wanted columns."""
+    missing = list(columns)
     for number, line in enumerate(lines[:50], 1):
         for delimiter in ",;\t|":
-            if set(columns) <= {_key(cell.strip().strip('"')) for cell in line.split(delimiter)}:
+            names = {_key(cell.strip().strip('"')) for cell in line.split(delimiter)}
+            missing = min(missing, [column for column in columns if column not in names], key=len)
+            if not missing:
                 return number, delimiter
-    raise MinillmError(f"{path} is neither JSON nor a table with the columns {', '.join(columns)}")
+    raise MinillmError(f"{path} is not JSON, and as a table it has no column {' or '.join(missing)}")
 
 
 def _record(path: Path, line: int, pairs: Iterable[tuple[str, Any]]) -> Record:

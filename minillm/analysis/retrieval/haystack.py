@@ -93,7 +93,7 @@ def _first_pages(pieces: Iterator[str], tokenizer: Tokenizer, n_tokens: int) -> 
         while size < wanted and (piece := next(pieces, None)) is not None:
             read.append(piece)
             size += len(piece)
-        text = "".join(read).strip()
+        text = "\n".join(line.rstrip() for line in "".join(read).strip().split("\n"))
         ends = [end for _, end in tokenizer.prompt(text, start_token=False).offsets]
         if len(ends) > n_tokens or size < wanted:
             return text, ends

@@ -1,0 +1,188 @@
+import re
+from collections import defaultdict
+from itertools import islice, pairwise
+
+import pytest
+
+from minillm import MinillmError
+from minillm.analysis.retrieval import NEEDLES, Needle, build_trials
+from minillm.analysis.retrieval.grids import lattice, percent
+from minillm.analysis.retrieval.prompts import OPENING, QUESTION
+from minillm.analysis.retrieval.prose import paragraphs
+from minillm.analysis.retrieval.words import distinctive_words, words
+from minillm.model.cache import common_prefix
+
+KEY = NEEDLES[0]
+
+
+def trials_of(tokenizer, needle=KEY, max_length=512, **options):
+    return build_trials(tokenizer, 8192, needles=[needle], max_length=max_length, **options).trials
+
+
+def around_needle(tokenizer, trial):
+    context = tokenizer.decode(trial.prompt_ids).split(OPENING)[1].split(QUESTION)[0]
+    return context.split(trial.needle.text)
+
+
+def answer_of(tokenizer, trial):
+    return tokenizer.decode(trial.prompt_ids[trial.span.start : trial.span.stop]).strip()
+
+
+def write(path, text):
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def test_the_grids():
+    assert [cell[:2] for cell in lattice(4096)] == [(256 * i, 256 * j + 128) for i in range(1, 17) for j in range(i)]
+    assert sorted({cell.length for cell in percent(1000)}) == list(range(50, 1001, 50))
+    assert [cell.depth for cell in percent(1000)] == [0, 11, 22, 33, 44, 56, 67, 78, 89, 100] * 20
+
+
+def test_a_longer_lattice_trial_starts_with_a_shorter_ones_haystack(tokenizer):
+    by_position = defaultdict(list)
+    for trial in trials_of(tokenizer, max_length=1024):
+        by_position[trial.span].append(trial)
+    assert sorted(map(len, by_position.values())) == list(range(1, 17))
+    question = len(tokenizer.encode(f"{QUESTION}{KEY.question}</s>[assistant]\n{KEY.text}"))
+    for trials in by_position.values():
+        for shorter, longer in pairwise(trials):
+            assert common_prefix(shorter.prompt_ids, longer.prompt_ids) >= len(shorter.prompt_ids) - question
+
+
+def test_the_context_is_the_haystack_and_the_needle_and_nothing_else(tokenizer):
+    plan = build_trials(tokenizer, 8192, needles=[KEY], max_length=512, grid="percent")
+    for trial in plan.trials:
+        before, after = around_needle(tokenizer, trial)
+        assert answer_of(tokenizer, trial) == KEY.answer
+        assert trial.prompt_ids[0] == 0
+        assert 0 not in trial.prompt_ids[1:]  # no second start token
+        assert plan.haystack_text.startswith((before[:-1] + after).lstrip())
+        assert trial.depth == 100 or re.search(r'(^|[.?]"?) $', before)
+
+        n_before, n_all = (len(tokenizer.encode(text)) - 1 for text in (before[:-1], before[:-1] + after))
+        assert abs(n_all - trial.length) <= 1
+        assert trial.achieved_depth == pytest.approx(100 * n_before / n_all, abs=200 / n_all)
+    assert {trial.achieved_depth for trial in plan.trials if trial.depth in (0, 100)} == {0, 100}
+
+
+@pytest.mark.parametrize(
+    ("needle", "start"),
+    [
+        (KEY, "The keeper of the Varnholt lighthouse hides the spare key"),
+        (Needle("Oddery is where we met.", "Where did we meet?", "Oddery"), "Answer:"),
+        (Needle('It was called "Ilvane".', "What was it called?", "Ilvane"), 'It was called "'),
+        (Needle("Alfred's kite is red.", "What colour?", "red"), "Alfred's kite is"),
+        (Needle("灯塔的钥匙藏在蓝色茶壶下面。", "钥匙在哪里？", "蓝色茶壶下面"), "灯塔的钥匙藏在"),
+    ],
+)
+def test_the_answers_own_tokens_continue_the_reply(tokenizer, needle, start):
+    for trial in trials_of(tokenizer, needle, max_length=32):
+        assert trial.reply_start == start
+        assert answer_of(tokenizer, trial) == needle.answer
+        continued = trial.prompt_ids + trial.prompt_ids[trial.span.start : trial.span.stop]
+        text = tokenizer.decode(continued)
+        assert re.search(rf"{re.escape(start)} ?{needle.answer}$", text)
+        assert tokenizer.encode(text, start_token=False) == continued
+
+
+def test_an_unprimed_prompt_ends_before_the_reply(tokenizer):
+    text = tokenizer.decode(trials_of(tokenizer, max_length=32, prime=False)[0].prompt_ids)
+    assert text.endswith("key?</s>[assistant]\n" if tokenizer.has_chat_template else "key?\nAnswer:")
+
+
+@pytest.mark.parametrize(
+    ("text", "before_needle"),
+    [
+        ("river town " * 400, r"(river|town) $"),
+        ("山下有河。水很清！" * 100, r"[。！] $"),
+        ("山下有河水很清" * 100, r"\w $"),
+        ('Mr. Lee said "go." ' * 200, r'\." $'),
+        ("One </s> two <s> three. " * 200, r"three\. $"),
+    ],
+    ids=["no sentence ends", "Chinese", "no gaps at all", "titles and quotes", "control tokens"],
+)
+def test_needles_spread_through_any_text(tokenizer, tmp_path, text, before_needle):
+    trials = trials_of(tokenizer, haystack=write(tmp_path / "text", text))
+    assert len(trials) == 136
+    for trial in trials:
+        assert answer_of(tokenizer, trial) == KEY.answer
+        assert trial.prompt_ids.count(0) == 1
+        assert re.search(before_needle, around_needle(tokenizer, trial)[0]) or trial.achieved_depth == 0
+        assert abs(trial.depth - trial.achieved_depth) * trial.length / 100 <= 20
+
+
+@pytest.mark.parametrize("grid", ["lattice", "percent"])
+def test_no_prompt_is_tried_twice(tokenizer, grid, caplog):
+    with caplog.at_level("INFO"):
+        trials = trials_of(tokenizer, max_length=32, grid=grid)
+    assert len({tuple(trial.prompt_ids) for trial in trials}) == len(trials) < 136
+    assert "left out" in caplog.text
+
+
+def test_the_default_length_is_what_fits_and_a_longer_one_is_refused(tokenizer):
+    plan = build_trials(tokenizer, 400)
+    assert 380 < max(len(trial.prompt_ids) for trial in plan.trials) + 50 <= 400
+    with pytest.raises(MinillmError, match=f"at most {plan.max_length}, not"):
+        build_trials(tokenizer, 400, max_length=plan.max_length + 1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "cause"),
+    [
+        (100, {}, "no room for a haystack"),
+        (8192, {"max_length": 0}, "at least 32"),
+        (8192, {"grid": "square"}, "lattice or percent"),
+        (8192, {"max_tokens": 3}, "raise --max-tokens"),
+        (8192, {"needles": []}, "one or more"),
+        (10**9, {"max_length": 10**8}, "the limit is 400,000,000"),
+    ],
+)
+def test_impossible_settings_are_refused(tokenizer, limit, options, cause):
+    with pytest.raises(MinillmError, match=cause):
+        build_trials(tokenizer, limit, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "has 0 tokens, and 512 are needed"),
+        (b"Too short. " * 10, "and 512 are needed"),
+        (b"It is under a cracked blue\r\nteapot behind the coal shed. " * 100, "already holds the answer"),
+        ("Hello. ".encode("utf-16") * 500, "not plain UTF-8"),
+    ],
+    ids=["empty", "short", "holds the answer", "UTF-16"],
+)
+def test_an_unusable_haystack_is_refused(tokenizer, tmp_path, content, cause):
+    (tmp_path / "book.txt").write_bytes(content)
+    with pytest.raises(MinillmError, match=f"book.txt.*{cause}"):
+        trials_of(tokenizer, haystack=tmp_path / "book.txt")
+
+
+def test_a_folder_is_read_in_order_and_only_as_far_as_needed(tokenizer, tmp_path):
+    with pytest.raises(MinillmError, match=r"no \.txt file"):
+        trials_of(tokenizer, haystack=tmp_path)
+    write(tmp_path / "b.TXT", "Second. " * 5000)
+    (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfFirst  \r\nfile.")
+    for unread in ("c.txt", "._a.txt", "a.png"):
+        (tmp_path / unread).write_bytes(b"\xff\x00")
+    plan = build_trials(tokenizer, 8192, needles=[KEY], haystack=tmp_path, max_length=32)
+    assert plan.haystack_text.startswith("First\nfile.\n\nSecond. Second.")
+
+
+def test_generated_prose_is_seeded_and_never_repeats_a_sentence_or_gives_an_answer_away():
+    text = " ".join(islice(paragraphs(1), 2100))
+    assert len(words(text)) > 128 * 1024
+    sentences = re.split(r'(?<=[.?])"? ', text)
+    assert len(set(sentences)) == len(sentences)
+    assert not set("{|}") & set(text)
+    for needle in NEEDLES:
+        assert not set(distinctive_words(needle.answer, needle.question)) & set(words(text))
+    assert text.startswith(next(paragraphs(1)))
+    assert not text.startswith(next(paragraphs(2)))
+
+
+def test_generated_prose_leaves_out_a_users_answer(tokenizer):
+    assert "Monday" in build_trials(tokenizer, 8192, needles=[KEY], max_length=1500).haystack_text
+    needle = Needle("We meet on Monday.", "When do we meet?", "Monday")
+    assert "Monday" not in build_trials(tokenizer, 8192, needles=[needle], max_length=1500).haystack_text
