@@ -28,7 +28,7 @@ class Rope:
         angles = positions[:, None] * _frequencies(self, table)
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
 
-    def _periods(self, theta: float) -> Tensor:
+    def _periods(self, theta: float | Tensor) -> Tensor:
         return torch.pow(theta, torch.arange(0, self.size, 2, dtype=torch.float32) / self.size)
 
 
@@ -56,7 +56,10 @@ class DynamicRope(Rope):
         return max(length - self.trained_length, 0)
 
     def frequencies(self, table: int) -> Tensor:
-        stretch = 1 + self.factor * table / self.trained_length
+        if not table:
+            return super().frequencies(table)
+        # In float32 and in transformers' order: the last bit of theta moves a late angle by 5e-4.
+        stretch = self.factor * torch.tensor(self.trained_length + table) / self.trained_length - (self.factor - 1)
         return 1.0 / self._periods(self.theta * stretch ** (self.size / (self.size - 2)))
 
 
