@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 transformers.utils.logging.disable_progress_bar()
@@ -76,6 +77,40 @@ def reference_model(folder, dtype=torch.float32):
     """The checkpoint in transformers, with the eager attention that can return its maps."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     return model.eval().requires_grad_(False)
+
+
+def edit_config(folder, drop=(), **changes):
+    """Change config.json as a user would, by hand."""
+    path = Path(folder) / "config.json"
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(kept | changes))
+
+
+def edit_weights(folder, change):
+    """Store `change(tensors by name)` in place of the tensors."""
+    path = Path(folder) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in change(load_file(path)).items()}
+    path.unlink()  # a loaded reference model may still map the old file
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def random_ids(length, seed=0):
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def reference_reply(reference, ids, n_tokens, **options):
+    """transformers' own greedy `generate`, with the logits and attention of each step."""
+    inputs = torch.tensor([ids])
+    return reference.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        do_sample=False,
+        max_new_tokens=n_tokens,
+        return_dict_in_generate=True,
+        output_logits=True,
+        output_attentions=True,
+        **options,
+    )
 
 
 def _write_tokenizer(folder):

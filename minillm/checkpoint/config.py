@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from minillm.checkpoint.settings import Settings, read_json
 from minillm.model import Config
 from minillm_kernels import Activation
 
-log = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)  # a Hub config is parsed before the download and after it
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -40,10 +41,15 @@ def read_config(folder: Path, rope_scaling: RopeScaling = None) -> Config:
 
 def read_generation_defaults(folder: Path) -> dict[str, Any]:
     """generation_config.json whole. As in transformers, config.json counts only where that file is absent."""
-    if (folder / GENERATION_CONFIG).exists():
-        return read_json(folder / GENERATION_CONFIG)
-    values = read_json(folder / CONFIG)
-    return {key: values[key] for key in _GENERATION_KEYS if values.get(key) is not None}
+    path = folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)
+    values = read_json(path)
+    if path.name == CONFIG:
+        values = {key: values[key] for key in _GENERATION_KEYS if values.get(key) is not None}
+    settings, end = Settings(values, str(path)), values.get("eos_token_id")
+    settings.flag("do_sample")
+    if end is not None and any(type(each) is not int for each in (end if isinstance(end, list) else [end])):
+        raise settings.error("eos_token_id must be a token id or a list of them")
+    return values
 
 
 def parse_config(values: Mapping[str, Any], rope_scaling: RopeScaling = None, origin: str = CONFIG) -> Config:
@@ -125,7 +131,7 @@ def _score_scales(settings: Settings, family: Family, n_layers: int, head_size: 
 def _windows(settings: Settings, family: Family, n_layers: int) -> tuple[int | None, ...]:
     if family.windows == "none":
         if "sliding_window" in settings:
-            log.warning("%s: sliding_window is ignored, as this family has no windows.", settings.origin)
+            _warn_once(f"{settings.origin}: sliding_window is ignored, as this family has no windows.")
         return (None,) * n_layers
 
     upper = family.windows == "upper layers"

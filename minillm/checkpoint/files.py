@@ -7,11 +7,12 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from minillm.checkpoint.settings import Settings, read_json, refuse_lfs_pointer
+from minillm.checkpoint.settings import Settings, read_json
 from minillm.errors import MinillmError
+from minillm.text.files import reading
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -114,16 +115,10 @@ def stored_tensors(folder: Path, files: Collection[str]) -> dict[str, Stored]:
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
-    if not path.is_file():
-        raise MinillmError(f"{path} is missing")
-    refuse_lfs_pointer(path)
-    try:
-        # The library checks the header against itself and the file's length, but does not tell the offsets.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-    except SafetensorError as error:
-        raise MinillmError(f"{path} is cut short or damaged; fetch it again ({str(error)!r:.120})") from None
+    # The library checks the header against itself and the file's length, but does not tell the offsets.
+    with reading(path), safe_open(path, framework="numpy"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
     header.pop("__metadata__", None)
     return {
         name: Stored(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))

@@ -1,6 +1,7 @@
 """From the name that a user gives to a folder."""
 
 import difflib
+import os
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def find(name: str | Path, revision: str | None, *, weights: bool = True, tokeni
     """The folder, else weights/NAME, else the Hub's repository with the halves that are asked for."""
     if not str(name).strip():
         raise MinillmError("the model's name is empty: give a folder, a name under weights/, or a Hub id")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
     for folder in (path, *(shelf / path for shelf in _SHELVES)):
         if folder.is_dir():
             if revision is not None:
@@ -26,6 +27,8 @@ def find(name: str | Path, revision: str | None, *, weights: bool = True, tokeni
     if path.is_file():
         raise MinillmError(f"{path} is a file: give the folder that holds config.json and the safetensors files")
 
+    if address := re.match(r"https?://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", str(name)):
+        raise MinillmError(f"{name} is a model's page: give its Hub id, {address[1]}")
     owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name) if isinstance(name, str) else None
     if owner and owner[1] != "weights" and not path.parent.is_dir():
         return hub.fetch(owner[0], revision, weights=weights, tokenizer=tokenizer)

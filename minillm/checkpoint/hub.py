@@ -3,12 +3,13 @@
 import glob
 import json
 from collections.abc import Callable, Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, read_config
 from minillm.checkpoint.files import INDEX, WEIGHTS, refuse_other_formats, weight_files
 from minillm.errors import MinillmError
+from minillm.text import TOKENIZER_FILES
+from minillm.text.files import one_line
 
 _OTHER_VOCABULARIES = {"tokenizer.model", "vocab.json", "merges.txt"}  # tokenizer.json holds the same
 
@@ -20,14 +21,14 @@ class _NotCached(Exception):
 def fetch(repo: str, revision: str | None, *, weights: bool, tokenizer: bool) -> Path:
     def gather(get: Callable[[str, str | None, Collection[str]], Path]) -> Path:
         folder = get(repo, revision, [CONFIG, GENERATION_CONFIG, INDEX] if weights else [CONFIG])
-        files = _listing(folder)
-        patterns = _tokenizer_patterns(files or ()) if tokenizer else []
+        files = _listing(folder) or {INDEX if (folder / INDEX).exists() else WEIGHTS}
+        spare = _OTHER_VOCABULARIES if "tokenizer.json" in files else ()
+        needed = [name for name in TOKENIZER_FILES if tokenizer and name not in spare]
         if weights:
-            files = files or {*(each.name for each in folder.glob("*")), *_assumed_weights(folder)}
             refuse_other_formats(repo, files)
             read_config(folder)
-            patterns += map(glob.escape, weight_files(folder, files))
-        return get(repo, folder.name, patterns)  # by commit, in case the branch moves meanwhile
+            needed += weight_files(folder, files)
+        return get(repo, folder.name, needed)  # by commit, in case the branch moves meanwhile
 
     try:
         return gather(_cached)
@@ -35,18 +36,7 @@ def fetch(repo: str, revision: str | None, *, weights: bool, tokenizer: bool) ->
         return gather(_download)
 
 
-def _assumed_weights(folder: Path) -> list[str]:
-    """With no listing and no index, the single file is the only one left to ask for."""
-    return [] if (folder / INDEX).exists() else [WEIGHTS]
-
-
-def _tokenizer_patterns(files: Collection[str]) -> list[str]:
-    from minillm.text import TOKENIZER_FILES
-
-    return [each for each in TOKENIZER_FILES if "tokenizer.json" not in files or each not in _OTHER_VOCABULARIES]
-
-
-def _cached(repo: str, revision: str | None, patterns: Collection[str]) -> Path:
+def _cached(repo: str, revision: str | None, names: Collection[str]) -> Path:
     """Look in the cache without the Hub's client, which is slow to import and asks the network first."""
     from huggingface_hub import constants
 
@@ -54,7 +44,7 @@ def _cached(repo: str, revision: str | None, patterns: Collection[str]) -> Path:
     ref = storage / "refs" / (revision or "main")
     folder = storage / "snapshots" / (ref.read_text().strip() if ref.is_file() else ref.name)
     files = _listing(folder)
-    if not files or not all((folder / f).exists() for f in files if any(fnmatchcase(f, each) for each in patterns)):
+    if not files or not all((folder / name).exists() for name in files.intersection(names)):
         raise _NotCached
     return folder
 
@@ -67,11 +57,11 @@ def _listing(folder: Path) -> set[str] | None:
         return None
 
 
-def _download(repo: str, revision: str | None, patterns: Collection[str]) -> Path:
+def _download(repo: str, revision: str | None, names: Collection[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(patterns)))
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=list(map(glob.escape, names))))
     except errors.GatedRepoError:
         problem = f"is gated: accept its terms at https://huggingface.co/{repo}, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
@@ -84,5 +74,5 @@ def _download(repo: str, revision: str | None, patterns: Collection[str]) -> Pat
             "check the name, the connection and HF_HUB_OFFLINE"
         )
     except Exception as error:  # the client's HTTP library, and so its errors, differ from version to version
-        problem = f"could not be downloaded: {' '.join(str(error).split()) or type(error).__name__}"
+        problem = f"could not be downloaded: {one_line(error) or type(error).__name__}"
     raise MinillmError(f"{repo} {problem}")

@@ -3,9 +3,9 @@
 import logging
 import math
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -20,10 +20,8 @@ from minillm.checkpoint.rope import RopeScaling
 from minillm.errors import MinillmError
 from minillm.model import Config, Transformer
 from minillm.model.transformer import Source
+from minillm.text import Tokenizer
 from minillm_kernels import memory
-
-if TYPE_CHECKING:
-    from minillm.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ def load(
     *,
     revision: str | None = None,
     rope_scaling: RopeScaling = None,
-) -> tuple[Transformer, "Tokenizer"]:
+) -> tuple[Transformer, Tokenizer]:
     """Load a model and its tokenizer from a folder, a name under weights/, or a Hub id.
 
     dtype: "auto" for the stored one, "float32", "bfloat16" or "float16".
@@ -62,10 +60,8 @@ def load_model(
     return _Checkpoint(name, dtype, device, revision, rope_scaling, tokenizer=False).read()
 
 
-def load_tokenizer(name: str | Path, *, revision: str | None = None) -> "Tokenizer":
+def load_tokenizer(name: str | Path, *, revision: str | None = None) -> Tokenizer:
     """The tokenizer alone. No weights are downloaded."""
-    from minillm.text import Tokenizer
-
     return Tokenizer.from_folder(find(name, revision, weights=False))
 
 
@@ -121,8 +117,10 @@ class _Checkpoint:
                     setattr(module, key, nn.Parameter(weight, requires_grad=False))
 
         views = layout.views(model, self.names)
-        for key in sorted(views, key=self.stored.__getitem__):  # in the order of the disk
-            self.stored[key].read_into(views[key])
+        keys = sorted(views, key=self.stored.__getitem__)  # in the order of the disk
+        # Most of the time goes to faulting in fresh pages, which threads do side by side.
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+            list(threads.map(lambda key: self.stored[key].read_into(views[key]), keys))
         return model
 
 

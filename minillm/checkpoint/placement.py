@@ -17,8 +17,8 @@ def place(sizes: Sequence[int], allowed: Sequence[torch.device], what: str) -> l
     """A device for each part, given their sizes in bytes. `what` names the model if it is refused."""
     free = {each: memory.available(each) for each in allowed}
     if (devices := plan(sizes, free)) is None:
-        room = ", ".join(f"{each} has {size / 1e9:,.2f} GB" for each, size in free.items())
-        raise MinillmError(f"{what} needs {sum(sizes) / 1e9:,.2f} GB for its weights, but {room} free")
+        room = ", ".join(f"{each} has {size / 1e9:,.3g} GB" for each, size in free.items())
+        raise MinillmError(f"{what} needs {sum(sizes) / 1e9:,.3g} GB for its weights, but {room} free")
     return devices
 
 

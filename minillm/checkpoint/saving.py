@@ -20,6 +20,7 @@ from minillm.checkpoint.files import INDEX, WEIGHTS
 from minillm.checkpoint.settings import read_json
 from minillm.errors import MinillmError
 from minillm.model import Transformer
+from minillm.text import TOKENIZER_FILES
 
 
 def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9) -> None:
@@ -40,7 +41,7 @@ def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9
             _write_json(draft / GENERATION_CONFIG, model.generation_defaults)
             if model.source:
                 _copy_tokenizer(model.source.folder, draft)
-            _write_weights(stored_views(model), draft, shard_bytes)
+            _write_weights(_stored_views(model), draft, shard_bytes)
             draft.rename(target)  # all at once, and it fails if the folder has been filled meanwhile
     except (OSError, SafetensorError) as error:
         raise MinillmError(f"could not save to {folder}: {error}") from None
@@ -61,8 +62,11 @@ def config_json(model: Transformer) -> dict[str, Any]:
     config, family = model.config, FAMILIES.get(model.config.family)
     if family is None:
         raise MinillmError(f"{config.family!r} is not a family of checkpoints; minillm knows {', '.join(FAMILIES)}")
-    values = read_json(model.source.folder / CONFIG) if model.source else {}
-    if not values or replace(parse_config(values), tied_embeddings=config.tied_embeddings) != config:
+    if model.source:
+        values = read_json(model.source.folder / CONFIG)
+    else:
+        values = {key: model.generation_defaults.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if not model.source or replace(parse_config(values), tied_embeddings=config.tied_embeddings) != config:
         for key in ("rope_parameters", "original_max_position_embeddings", "layer_types"):
             values.pop(key, None)
         values |= spell_config(config)
@@ -77,7 +81,7 @@ def config_json(model: Transformer) -> dict[str, Any]:
     return values
 
 
-def stored_views(model: Transformer) -> dict[str, Tensor]:
+def _stored_views(model: Transformer) -> dict[str, Tensor]:
     """The weights under the names and in the shapes of the family's checkpoints."""
     family = FAMILIES[model.config.family]
     views = layout.views(model, family.layouts[0])
@@ -94,7 +98,7 @@ def _write_weights(views: dict[str, Tensor], folder: Path, shard_bytes: int) -> 
         shards[-1].append(name)
         room -= view.nbytes
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: views[name].contiguous().cpu() for name in names}, folder / file, metadata={"format": "pt"})
@@ -106,12 +110,10 @@ def _write_weights(views: dict[str, Tensor], folder: Path, shard_bytes: int) -> 
 
 
 def _copy_tokenizer(source: Path, target: Path) -> None:
-    from minillm.text import TOKENIZER_FILES
-
-    for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, target / name)
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

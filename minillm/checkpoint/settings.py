@@ -9,22 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from minillm.errors import MinillmError
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise MinillmError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder")
+from minillm.text.files import read_text
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise MinillmError(f"{path} is missing")
-    refuse_lfs_pointer(path)
-    return parse_json(path.read_bytes(), str(path))
+    return parse_json(read_text(path), str(path))
 
 
-def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+def parse_json(text: str, origin: str) -> dict[str, Any]:
     try:
         values = json.loads(text)
     except (ValueError, RecursionError) as error:

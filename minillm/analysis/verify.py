@@ -1,0 +1,280 @@
+"""Compare a checkpoint in minillm with the same files in transformers.
+
+One model is in memory at a time, and neither side keeps a prompt's whole logits or attention.
+"""
+
+import logging
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minillm.checkpoint import load, placement
+from minillm.checkpoint.rope import RopeScaling
+from minillm.checkpoint.saving import config_json
+from minillm.decoding import Sampling, generate
+from minillm.errors import MinillmError
+from minillm.model import Batch, Config, Feed, Transformer, Watch
+from minillm.model.rope import LinearRope
+from minillm.text import Tokenizer
+from minillm.text.files import one_line
+from minillm_kernels import memory
+
+log = logging.getLogger(__name__)
+
+LOGIT_LIMIT, ATTENTION_LIMIT = 1e-3, 1e-4  # in float32
+HALF_PRECISION_MARGIN = 2  # times transformers' own rounding error, which is itself a noisy number
+STEPS, LOGIT_ROWS = 16, 32
+SHORT, USUAL_LONG, LONGEST_BY_DEFAULT = 48, 2048, 8192
+
+TEXTS = (
+    "The ferry left at dawn, and by noon the island was a grey line behind it.",
+    "def mean(values):\n    total = sum(values)\n\treturn total / len(values)  # 3.14159",
+    "Notes\n\n1. Buy  2 lamps for the year 2024.",
+    "渡轮在黎明时分离开了港口。",
+    "Паром отошёл от берега на рассвете.",
+    " Well done 👩‍🔬🎉, café closed!",
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    length: int | None  # of the prompt
+    measure: str
+    difference: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.difference <= self.limit  # false for NaN
+
+
+@dataclass(frozen=True)
+class Parity:
+    dtype: str
+    transformers_version: str
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+class _Ours(NamedTuple):
+    prompt: list[int]
+    logits: Tensor  # [row, vocab] at _logit_rows
+    attention: Tensor  # [step, layer × head, key]
+    reply: list[int]
+
+
+class _Theirs(NamedTuple):
+    logits: Tensor
+    attention: Tensor
+    reply_logits: Tensor  # [step, vocab], following our reply
+
+
+def verify(
+    name: str | Path,
+    dtype: str = "float32",
+    device: str = "auto",
+    *,
+    revision: str | None = None,
+    rope_scaling: RopeScaling = None,
+    length: int | None = None,
+    seed: int = 0,
+) -> Parity:
+    """Compare token ids, logits, attention and greedy output, on a short prompt and on one of `length` tokens."""
+    if find_spec("transformers") is None:
+        raise MinillmError("verify compares with transformers, which is not installed: pip install transformers")
+    model, tokenizer = load(name, dtype, device, revision=revision, rope_scaling=rope_scaling)
+    assert model.source
+    folder, precision, place = model.source.folder, model.dtype, _reference_device(model)
+    config = None if rope_scaling is None else config_json(model)
+    lengths = _lengths(model.config, length)
+    log.info("Running minillm on prompts of %s tokens…", " and ".join(f"{each:,}" for each in lengths))
+    ours = [_run_ours(model, _prompt(tokenizer, each, seed)) for each in lengths]
+    del model
+
+    log.info("Running transformers…")
+    with _transformers() as transformers:
+        checks = _token_checks(transformers, folder, tokenizer)
+        exact = _run_theirs(transformers, folder, config, torch.float32, place, ours)
+        rounded = (
+            [] if precision == torch.float32 else _run_theirs(transformers, folder, config, precision, place, ours)
+        )
+    for i, run in enumerate(ours):
+        checks += _model_checks(run, exact[i], rounded[i] if rounded else None)
+    return Parity(str(precision).removeprefix("torch."), transformers.__version__, checks)
+
+
+def _lengths(config: Config, asked: int | None) -> list[int]:
+    """By default the long prompt passes the window and the length at which RoPE changes, where that is affordable."""
+    longest, rope = config.context_limit - STEPS, config.rope
+    trained = config.context_limit / rope.factor if isinstance(rope, LinearRope) else getattr(rope, "trained_length", 0)
+    marks = [int(mark) for mark in (*config.windows, trained) if mark and mark < longest]
+    if asked is None:
+        asked = min(max([USUAL_LONG, *(mark + SHORT for mark in marks if mark <= LONGEST_BY_DEFAULT)]), longest)
+    if not 1 <= asked <= longest:
+        raise MinillmError(f"the length must be from 1 to {longest:,}, to leave room for a reply of {STEPS} tokens")
+    if asked <= max(marks, default=0):
+        log.warning("This model's window or original context ends at %d tokens; a greater length tests it.", max(marks))
+    # transformers' dynamic RoPE remembers its longest input, so the second prompt must outgrow the first reply.
+    lengths = [SHORT, asked] if asked >= SHORT + STEPS else [asked]
+    if (
+        rope and rope.restarts
+    ):  # its steps cannot follow a change of table in mid-reply, so such a prompt starts past it
+        return [int(trained) + 1 if each <= trained < each + STEPS - 1 else each for each in lengths]
+    return lengths
+
+
+def _prompt(tokenizer: Tokenizer, length: int, seed: int) -> list[int]:
+    chance, ids = random.Random(seed), tokenizer.encode(TEXTS[0])
+    while len(ids) < length:
+        ids += tokenizer.encode(f"\n{chance.randrange(10_000)}. {chance.choice(TEXTS)}", start_token=False)
+    return ids[:length]
+
+
+def _logit_rows(prompt: list[int]) -> Tensor:
+    """Rows spread over the prompt, ending with its last."""
+    return torch.arange(len(prompt) - 1, -1, -math.ceil(len(prompt) / LOGIT_ROWS)).flip(0)
+
+
+def _reference_device(model: Transformer) -> torch.device:
+    """transformers needs the float32 weights on one device: ours if they fit once we let go, or else the CPU."""
+    size = [sum(each.numel() for each in model.parameters()) * torch.float32.itemsize]
+    held = sum(each.nbytes for each in model.parameters() if each.device == model.device)
+    if placement.plan(size, {model.device: memory.available(model.device) + held}):
+        return model.device
+    return placement.place(size, [torch.device("cpu")], "transformers' float32 copy")[0]
+
+
+@torch.no_grad()
+def _run_ours(model: Transformer, prompt: list[int]) -> _Ours:
+    stream = model.run(Batch([Feed.after(model.new_cache(), prompt, 0)]))
+    logits = model.logits(stream[_logit_rows(prompt)]).cpu()
+    out = generate(model, prompt, max_tokens=STEPS, sampling=Sampling.greedy(), end_ids=(), watch=Watch(rows="all"))
+    assert out.attention
+    return _Ours(prompt, logits, torch.stack(list(out.attention.rows.values()), dim=1), out.tokens)
+
+
+@contextmanager
+def _transformers() -> Iterator[Any]:
+    """The library without its chatter, and with its failures as one line."""
+    import transformers
+
+    noise = transformers.utils.logging
+    verbosity, had_bars = noise.get_verbosity(), noise.is_progress_bar_enabled()
+    noise.set_verbosity_error()
+    noise.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:
+        raise MinillmError(f"transformers cannot run this checkpoint: {one_line(error)}") from error
+    finally:
+        noise.set_verbosity(verbosity)
+        if had_bars:
+            noise.enable_progress_bar()
+
+
+def _token_checks(transformers: Any, folder: Path, tokenizer: Tokenizer) -> list[Check]:
+    # AutoTokenizer rebuilds some pipelines, and then disagrees with the file that the model was trained with.
+    has_pipeline = (folder / "tokenizer.json").exists()
+    if not has_pipeline and (folder / "tokenizer.model").exists():
+        from sentencepiece import SentencePieceProcessor
+
+        pieces = SentencePieceProcessor(str(folder / "tokenizer.model"))
+        wrong = sum(tokenizer.encode(text, start_token=False) != pieces.encode(text) for text in TEXTS)
+        return [Check("token ids", None, "texts that differ from sentencepiece", wrong, 0)]
+
+    kind = transformers.PreTrainedTokenizerFast if has_pipeline else transformers.AutoTokenizer
+    theirs = kind.from_pretrained(folder, trust_remote_code=False)
+    wrong = sum(tokenizer.encode(text) != theirs.encode(text) for text in TEXTS)
+    checks = [Check("token ids", None, "texts that differ", wrong, 0)]
+    if tokenizer.has_chat_template or theirs.chat_template:
+        chat = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(TEXTS)]
+        wrong = sum(
+            tokenizer.chat(chat[:n]).ids
+            != theirs.apply_chat_template(chat[:n], add_generation_prompt=True, return_dict=False)
+            for n in range(1, len(chat), 2)
+        )
+        checks.append(Check("chat ids", None, "chats that differ", wrong, 0))
+    return checks
+
+
+def _run_theirs(
+    transformers: Any,
+    folder: Path,
+    config: dict[str, Any] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    runs: list[_Ours],
+) -> list[_Theirs]:
+    options = {"config": transformers.AutoConfig.for_model(**config)} if config else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
+    )
+    return [_follow(model.to(device), transformers.DynamicCache(config=model.config), run) for run in runs]
+
+
+@torch.no_grad()
+def _follow(model: Any, cache: Any, ours: _Ours) -> _Theirs:
+    """Feed transformers our prompt and reply. Only its eager attention returns maps, so only the steps use that."""
+
+    keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # renamed within 5.x
+
+    def feed(ids: list[int], **options: Any) -> Any:
+        inputs = torch.tensor([ids], device=model.device)
+        return model(inputs, use_cache=True, return_dict=True, **{keyword: cache}, **options)
+
+    model.set_attn_implementation("sdpa")
+    out = feed(ours.prompt, logits_to_keep=_logit_rows(ours.prompt).to(model.device))
+    logits = out.logits[0].float().cpu()
+    reply_logits, attention = [logits[-1]], []
+    model.set_attn_implementation("eager")
+    for n_keys, token in enumerate(ours.reply[:-1], len(ours.prompt) + 1):
+        out = feed([token], output_attentions=True)
+        reply_logits.append(out.logits[0, -1].float().cpu())
+        # A layer with a window returns only its last keys.
+        after = ours.attention.shape[-1] - n_keys
+        rows = [F.pad(layer[0, :, 0], (n_keys - layer.shape[-1], after)) for layer in out.attentions]
+        attention.append(torch.cat(rows).float().cpu())
+    return _Theirs(logits, torch.stack(attention), torch.stack(reply_logits))
+
+
+def _model_checks(ours: _Ours, exact: _Theirs, rounded: _Theirs | None) -> list[Check]:
+    """In half precision the yardstick is how far transformers itself moves from its float32 result."""
+    length, checks = len(ours.prompt), []
+    for name, found, limit in (
+        ("logits", ours.logits, LOGIT_LIMIT),
+        ("attention", ours.attention[1:], ATTENTION_LIMIT),  # the first row is the prompt's, which SDPA does not show
+    ):
+        expected = getattr(exact, name)
+        if rounded is None:
+            checks.append(Check(name, length, "largest difference", _largest(found - expected), limit))
+        else:
+            limit = HALF_PRECISION_MARGIN * _rms(getattr(rounded, name) - expected)
+            checks.append(Check(name, length, "RMS difference", _rms(found - expected), limit))
+
+    slack = 0 if rounded is None else HALF_PRECISION_MARGIN * _largest(rounded.reply_logits - exact.reply_logits)
+    behind = exact.reply_logits.amax(-1) - exact.reply_logits[range(STEPS), ours.reply]
+    wrong = STEPS - int((behind <= slack).sum())
+    measure = f"of {STEPS} that differ" if rounded is None else f"of {STEPS} that rounding cannot explain"
+    return [*checks, Check("greedy tokens", length, measure, wrong, 0)]
+
+
+def _largest(difference: Tensor) -> float:
+    return float(difference.abs().max())
+
+
+def _rms(difference: Tensor) -> float:
+    return math.sqrt(difference.square().mean())

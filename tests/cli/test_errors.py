@@ -1,0 +1,77 @@
+"""Bad input ends a command with one clear line, a non-zero exit and no traceback."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from minillm.cli.app import main
+from tests.tiny import edit_config, edit_weights, write_checkpoint
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-10])
+
+
+FAULTS = {
+    "config.json is missing": lambda folder: (folder / "config.json").unlink(),
+    "config.json is not valid JSON": lambda folder: cut(folder / "config.json"),
+    "model.safetensors is missing": lambda folder: (folder / "model.safetensors").unlink(),
+    "model.safetensors is cut short": lambda folder: cut(folder / "model.safetensors"),
+    "tokenizer.json is cut short": lambda folder: cut(folder / "tokenizer.json"),
+    "missing the tensor 'layers.2.": lambda folder: edit_config(folder, num_hidden_layers=3),
+    "leftover tensor 'score'": lambda folder: edit_weights(folder, lambda old: old | {"score": torch.ones(1)}),
+    "model_type 'gemma' is not supported": lambda folder: edit_config(folder, model_type="gemma"),
+    "rope_type 'spiral' is not supported": lambda folder: edit_config(folder, rope_parameters={"rope_type": "spiral"}),
+    "there is no folder": shutil.rmtree,
+}
+COMMANDS = {"chat": ["--prompt", "Hello"], "detect": [], "verify": []}
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), tokenizer=True, max_position_embeddings=128)
+
+
+@pytest.fixture
+def error_of(capsys, tmp_path, monkeypatch):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        line = ending.value.code  # Python prints it on stderr and exits with 1
+        assert line.startswith("error: ")
+        assert "\n" not in line
+        assert not capsys.readouterr().out
+        return line
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_broken_checkpoint(message, command, healthy, tmp_path, error_of):
+    folder = shutil.copytree(healthy, tmp_path / "broken")
+    FAULTS[message](folder)
+    assert message in error_of(command, "--model", folder, *COMMANDS[command])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["chat", "--prompt", "word " * 100], "128"),
+        (["chat", "--prompt", "Hello", "--rope-scaling", "10"], "TYPE:FACTOR"),
+        (["chat", "--prompt", "Hello", "--device", "gpu"], "unknown device 'gpu'"),
+        (["verify", "--length", "500"], "from 1 to 112"),
+    ],
+)
+def test_a_bad_argument(arguments, message, healthy, error_of):
+    assert message in error_of(*arguments, "--model", healthy)
+
+
+def test_as_a_process(tmp_path):
+    command = [sys.executable, "-m", "minillm.chat", "--model", tmp_path, "--prompt", "Hello"]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (run.returncode, run.stdout, run.stderr) == (1, "", f"error: {tmp_path / 'config.json'} is missing\n")
