@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minillm import analysis
     from minillm.checkpoint import load, load_model, load_tokenizer, save
+    from minillm.conversation import Conversation
     from minillm.decoding import Generation, Sampling, generate, generate_many, observe, stream
     from minillm.errors import MinillmError
     from minillm.model import Cache, Watch, hooks
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Cache",
+    "Conversation",
     "Generation",
     "MinillmError",
     "Sampling",
@@ -35,7 +37,7 @@ def __getattr__(name: str) -> Any:
     if name == "analysis":
         return import_module("minillm.analysis")
     if name in __all__:
-        for home in ("errors", "model", "decoding", "checkpoint"):
+        for home in ("errors", "model", "decoding", "checkpoint", "conversation"):
             if hasattr(module := import_module(f"minillm.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'minillm' has no attribute {name!r}")

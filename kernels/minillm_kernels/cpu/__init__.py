@@ -1,1 +1,7 @@
-from minillm_kernels.reference import *  # noqa: F403
+"""Numba kernels: threaded, vectorised, and compiled for the machine at first use."""
+
+from minillm_kernels.cpu.flash import attention
+from minillm_kernels.cpu.linears import activated_linear, linear
+from minillm_kernels.cpu.rowwise import norm, rotate_and_store
+
+__all__ = ["activated_linear", "attention", "linear", "norm", "rotate_and_store"]

@@ -1,0 +1,104 @@
+"""How the kernels are compiled, cached and called. They take addresses: wrapping tensors would cost more than a step."""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.core import event
+from numba.extending import register_jitable
+from torch import Tensor
+
+from minillm_kernels.cpu.primitives import HAS_PAIR_PRODUCTS
+
+log = logging.getLogger(__name__)
+
+FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+# Numba notices a change to a kernel's own file, but not to the files that it calls into.
+SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call."""
+    return register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+
+
+def kernel(define: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
+    """Compile the function that `define` returns, once for each set of formats, and keep it on disk."""
+
+    @cache
+    def compiled(*formats: str) -> Callable[..., None]:
+        function = define(*formats)
+        function.__qualname__ = "_".join([function.__name__, *formats, SOURCES[:8]])
+        result: Callable[..., None] = numba.njit(function, error_model="numpy", parallel=True, cache=True)
+        return result
+
+    return compiled
+
+
+@routine
+def workspace(n_counters: int, n_floats: int) -> tuple[Any, int, int]:
+    """An array to keep alive, and the addresses in it of int64 counters at 0 and of floats on a cache line."""
+    memory = np.empty(n_counters + n_floats // 2 + 16, dtype=np.int64)
+    for i in range(n_counters):
+        memory[i] = 0
+    counters = np.int64(memory.ctypes.data)
+    return memory, counters, (counters + 8 * n_counters + 63) // 64 * 64
+
+
+def operand_format(dtype: torch.dtype, depth: int) -> tuple[str, int]:
+    """How a product of this depth reads its inputs, and in how many steps."""
+    if dtype == torch.bfloat16 and HAS_PAIR_PRODUCTS and depth % 2 == 0:
+        return "pairs", depth // 2
+    return FORMATS[dtype], depth
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+    """The only guard between a tensor and raw memory. None is address 0."""
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_cpu or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected a contiguous {dtype} CPU tensor {list(shape)}, "
+            f"not {tensor.dtype} {list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        )
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError("this kernel would cut the gradient; use the reference")
+    return tensor.data_ptr()
+
+
+class _Team(threading.local):
+    asked = size = 0
+
+
+_team = _Team()
+
+
+def thread_count() -> int:
+    """Follow torch's setting. The two share one OpenMP team, which is rebuilt whenever its size changes."""
+    if (asked := torch.get_num_threads()) != _team.asked:
+        _team.asked, _team.size = asked, min(asked, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(_team.size)
+        torch.set_num_threads(asked)  # starting Numba's threads resets it
+    return _team.size
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    given = False
+
+    def on_start(self, compilation: Any) -> None:
+        if not self.given and compilation.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.given = True
+            log.info("Compiling the CPU kernels for this dtype. They are kept, so this happens once.")
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

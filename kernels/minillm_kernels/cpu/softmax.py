@@ -1,0 +1,139 @@
+"""The running softmax and top-k of one tile of queries, a query to a lane.
+
+A tile's state is lines of TILE_LANES floats. Key indices are floats too, which is exact up to 16 million.
+"""
+
+import math
+from typing import NamedTuple
+
+from minillm_kernels.cpu import simd
+from minillm_kernels.cpu.compiler import routine
+from minillm_kernels.cpu.primitives import LANES, Pointer, Vector
+from minillm_kernels.cpu.tile import TILE_LANES, whole_vectors
+
+LOWEST = -3e38  # a finite start for the maximum, so that a hidden key's -inf minus it is still -inf
+
+
+class State(NamedTuple):
+    highest: Pointer  # the highest score so far, before scaling
+    total: Pointer  # the sum of exp(score - highest)
+    top_scores: Pointer  # [K], best first
+    top_keys: Pointer  # [K]
+    output: Pointer  # [D], the sum of exp(score - highest) * value
+    top_k: int
+    head_size: int
+    to_log2: float  # turns a difference of scores into a power of 2
+
+
+@routine
+def state_size(top_k: int, head_size: int) -> int:
+    return (2 + 2 * top_k + whole_vectors(head_size)) * TILE_LANES
+
+
+@routine
+def state_at(memory: Pointer, top_k: int, head_size: int, scale: float) -> State:
+    top_scores = memory + 2 * TILE_LANES
+    top_keys = top_scores + top_k * TILE_LANES
+    output = top_keys + top_k * TILE_LANES
+    return State(memory, memory + TILE_LANES, top_scores, top_keys, output, top_k, head_size, scale / math.log(2))
+
+
+@routine
+def reset(state: State, lane: int) -> None:
+    simd.store(state.highest + lane, LOWEST)
+    simd.store(state.total + lane, 0.0)
+    for at in range(lane, state.top_k * TILE_LANES, TILE_LANES):
+        simd.store(state.top_scores + at, -math.inf)
+        simd.store(state.top_keys + at, -1.0)
+    for at in range(lane, whole_vectors(state.head_size) * TILE_LANES, TILE_LANES):
+        simd.store(state.output + at, 0.0)
+
+
+@routine
+def weigh(state: State, lane: int, scores: Pointer, first_key: int, n_keys: int) -> None:
+    """Take in the scores [key] of one vector of lanes, and leave in their place the weights for the values.
+
+    If `scores` is typed as pairs, line i is left holding keys 2i and 2i + 1.
+    """
+    if n_keys % 2:
+        simd.store(scores + n_keys * TILE_LANES, -math.inf)
+    even = odd = simd.full(LOWEST)
+    for key in range(0, n_keys, 2):
+        even = simd.maximum(simd.load(scores + key * TILE_LANES), even)
+        odd = simd.maximum(simd.load(scores + (key + 1) * TILE_LANES), odd)
+    best = simd.maximum(even, odd)
+
+    if state.top_k and simd.any_lane(best > _last_place(state, lane)):
+        last_place = _last_place(state, lane)
+        for key in range(n_keys):
+            score = simd.load(scores + key * TILE_LANES)
+            if simd.any_lane(score > last_place):
+                last_place = _rank(state, lane, score, simd.full(float(first_key + key)))
+
+    highest, total = _raise_highest(state, lane, best), simd.full(0.0)
+    for key in range(0, n_keys, 2):
+        even = simd.exp2((simd.load(scores + key * TILE_LANES) - highest) * state.to_log2)
+        odd = simd.exp2((simd.load(scores + (key + 1) * TILE_LANES) - highest) * state.to_log2)
+        total += even + odd
+        if simd.holds_pairs(scores):
+            simd.store(scores + key // 2 * TILE_LANES, simd.round_to_pairs(scores, even, odd))
+        else:
+            simd.store(scores + key * TILE_LANES, even)
+            simd.store(scores + (key + 1) * TILE_LANES, odd)
+    simd.store(state.total + lane, simd.load(state.total + lane) + total)
+
+
+@routine
+def absorb(state: State, later: State, lane: int) -> None:
+    """Add in the state of the same queries over later keys."""
+    theirs = simd.load(later.highest + lane)
+    factor = simd.exp2((theirs - _raise_highest(state, lane, theirs)) * state.to_log2)
+    simd.store(state.total + lane, simd.load(state.total + lane) + simd.load(later.total + lane) * factor)
+    for at in range(lane, state.head_size * TILE_LANES, TILE_LANES):
+        simd.store(state.output + at, simd.load(state.output + at) + simd.load(later.output + at) * factor)
+    for at in range(lane, state.top_k * TILE_LANES, TILE_LANES):
+        _rank(state, lane, simd.load(later.top_scores + at), simd.load(later.top_keys + at))
+
+
+@routine
+def normalise(state: State, lane: int) -> None:
+    """Turn the output into a mean, and the top scores into probabilities."""
+    highest, total = simd.load(state.highest + lane), simd.load(state.total + lane)
+    share = 1.0 / simd.maximum(1.0, total)  # the total is below 1 only if no key was seen
+    for at in range(lane, state.head_size * TILE_LANES, TILE_LANES):
+        simd.store(state.output + at, simd.load(state.output + at) * share)
+    for at in range(lane, state.top_k * TILE_LANES, TILE_LANES):
+        weight = simd.exp2((simd.load(state.top_scores + at) - highest) * state.to_log2)
+        simd.store(state.top_scores + at, weight * share)
+
+
+@routine
+def _raise_highest(state: State, lane: int, score: Vector) -> Vector:
+    before = simd.load(state.highest + lane)
+    if not simd.any_lane(score > before):
+        return before
+    highest = simd.maximum(score, before)
+    factor = simd.exp2((before - highest) * state.to_log2)
+    simd.store(state.highest + lane, highest)
+    simd.store(state.total + lane, simd.load(state.total + lane) * factor)
+    for at in range(lane, state.head_size * TILE_LANES, TILE_LANES):
+        simd.store(state.output + at, simd.load(state.output + at) * factor)
+    return highest
+
+
+@routine
+def _last_place(state: State, lane: int) -> Vector:
+    return simd.load(state.top_scores + (state.top_k - 1) * TILE_LANES + lane)
+
+
+@routine
+def _rank(state: State, lane: int, score: Vector, key: Vector) -> Vector:
+    """Put a key in its place, after any that it ties with, and return the score in last place."""
+    moving_score, moving_key = score, key
+    for at in range(lane, state.top_k * TILE_LANES, TILE_LANES):
+        held_score, held_key = simd.load(state.top_scores + at), simd.load(state.top_keys + at)
+        beaten = score > held_score
+        simd.store(state.top_scores + at, simd.where(beaten, moving_score, held_score))
+        simd.store(state.top_keys + at, simd.where(beaten, moving_key, held_key))
+        moving_score, moving_key = simd.where(beaten, held_score, score), simd.where(beaten, held_key, key)
+    return _last_place(state, lane)
