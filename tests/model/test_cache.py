@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import minillm
+from minillm import MinillmError
+from minillm.model import Batch, Feed
+from minillm.model.layout import Reader, shared_segments
+from tests.compare import assert_same_logits
+from tests.tiny import random_ids
+
+IDS = torch.tensor([random_ids(70)])
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 69])
+def test_chunks_equal_the_whole(tiny, chunk):
+    cache = tiny.new_cache()
+    assert_same_logits(torch.cat([tiny(part, cache=cache) for part in IDS.split(chunk, dim=1)], dim=1), tiny(IDS))
+    assert cache.tokens == IDS[0].tolist()
+
+
+def test_a_batch_equals_its_rows(tiny):
+    ids = torch.tensor([random_ids(21, seed) for seed in range(4)])
+    assert_same_logits(tiny(ids), torch.cat([tiny(row[None]) for row in ids]))
+
+
+def test_a_later_token_changes_nothing_before_it(tiny):
+    other = IDS.clone()
+    other[0, -1] += 1
+    assert torch.equal(tiny(other)[:, :-1], tiny(IDS)[:, :-1])
+
+
+def test_a_fork_shares_slots_and_outlives_changes_to_its_parent(tiny):
+    parent = tiny.new_cache()
+    tiny(IDS[:, :50], cache=parent)
+    branch = parent.fork()
+    assert np.count_nonzero(parent.pool.users) == 50
+    parent.truncate(10)
+    tiny(torch.tensor([random_ids(600, seed=1)]), cache=parent)  # grows the pool too
+    del parent
+    assert np.count_nonzero(branch.pool.users) == 50
+    assert_same_logits(tiny(IDS[:, 50:], cache=branch), tiny(IDS)[:, 50:])
+
+
+def test_a_pass_can_stop_and_start_at_a_layer(tiny):
+    batch = Batch([Feed.after(tiny.new_cache(), IDS[0].tolist(), 0)])
+    assert torch.equal(tiny.logits(tiny.run(batch, tiny.run(batch, stop=2), start=2)), tiny(IDS)[0])
+
+
+def test_given_positions_shift_rope_and_not_causality(tiny):
+    def logits(positions):
+        return tiny.logits(tiny.run(Batch([Feed(tiny.new_cache(), IDS[0].tolist(), 0, 70, 69, positions=positions)])))
+
+    assert_same_logits(logits(range(5, 75)), tiny(IDS)[0])  # RoPE sees only distances
+    assert (logits([*range(40), *range(30)]) - tiny(IDS)[0]).abs().amax(-1).gt(1e-2).tolist() == [0] * 40 + [1] * 30
+
+
+def test_another_models_cache_is_refused(tiny, tiny_folder):
+    with pytest.raises(MinillmError, match="another model"):
+        tiny(IDS, cache=minillm.load_model(tiny_folder).new_cache())
+
+
+def test_a_cache_that_cannot_fit_is_refused_with_its_size(tiny):
+    with pytest.raises(MinillmError, match=r"takes 768,000\.0 GB"):
+        tiny.new_pool(10**12)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 1), st.lists(st.integers(0, 3), max_size=6)), max_size=8))
+def test_segments_give_each_row_exactly_its_slots(sequences):
+    readers = [Reader(n_rows, first_key, np.array(slots, dtype=np.int64)) for n_rows, first_key, slots in sequences]
+    segments = shared_segments(readers)
+    for row, reader in enumerate(reader for reader in readers for _ in range(reader.n_rows)):
+        own = [s for s in segments if s.first_row <= row < s.end_row]
+        read = sorted((s.first_key + i, s.first_slot + i) for s in own for i in range(s.length))
+        assert read == list(enumerate(reader.slots.tolist(), reader.first_key))
+
+
+def test_a_shared_prefix_is_one_segment():
+    readers = [Reader(1, 0, np.r_[0:100, 200 + 10 * i : 205 + 10 * i]) for i in range(3)]
+    assert sorted(segment.length for segment in shared_segments(readers)) == [5, 5, 5, 100]
