@@ -1,0 +1,44 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+READY := .venv/.ready
+# The GPU targets use the machine's own Python and packages, so that they run with no network.
+BARE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
+
+.PHONY: help setup chat detect verify test lint bench test-gpu bench-gpu
+
+help:
+	@echo 'make chat | detect | verify [MODEL=name] [ARGS="--flag value"]'
+	@echo 'make test | lint | bench | test-gpu | bench-gpu [ARGS=...]'
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@echo 'Setting up .venv' >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]' >&2
+	@touch $@
+
+chat detect verify: $(READY)
+	@$(BIN)/python -m minillm $@ --model "$(MODEL)" $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(READY)
+	$(BIN)/python -m scripts.bench $(ARGS)
+
+test-gpu:
+	$(BARE) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no GPU")'
+	$(BARE) -m pytest -m "not hub" tests/kernels tests/model tests/decoding -k "not cpu" $(ARGS)
+
+bench-gpu:
+	$(BARE) -m scripts.bench_gpu $(ARGS)
