@@ -9,6 +9,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.
 
+# The interpreter is slow, so it runs the longest tests in one dtype each.
+INTERPRETED_IN = {
+    "test_ragged_sequences_that_share_prefixes": torch.float32,
+    "test_ties_take_the_lowest_index": torch.float16,
+    "test_top_k_changes_no_bit_of_the_output": torch.float16,
+}
+
 
 @dataclass
 class BackEnd:
@@ -35,4 +42,6 @@ def back_end(request, dtype):
             device = "cuda"
         elif dtype == torch.bfloat16:
             pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
+        elif dtype != INTERPRETED_IN.get(request.node.originalname, dtype):
+            pytest.skip("the interpreter runs this test in another dtype")
     return BackEnd(import_module(f"minillm_kernels.{request.param}"), device, dtype)

@@ -1,0 +1,82 @@
+"""The Triton back end. Each op here guards its arguments, has its kernel checked on first use, and launches it.
+
+Triton launches on the current device, whichever device the tensors are on, so each op switches to theirs.
+"""
+
+import torch
+from torch import Tensor
+
+from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, Layout, needs_gradient
+from minillm_kernels.cuda import first_use, layers
+from minillm_kernels.cuda.attend import attend, kept_for
+from minillm_kernels.cuda.first_use import KernelMismatchError
+from minillm_kernels.cuda.plan import NO_WINDOW, FixedLayout, Plan, Problem, Tiling
+
+__all__ = ["FixedLayout", "KernelMismatchError", "activated_linear", "attention", "linear", "norm", "rotate_and_store"]
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    _require(x.shape[-1:] == weight.shape and (bias is None or bias.shape == weight.shape), "widths that agree")
+    with _device_of(x, weight, bias):
+        first_use.once(first_use.norm, x.device, weight.dtype, len(weight), bias is not None)
+        return layers.norm(x, weight, bias, eps)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with _device_of(x, weight, bias):
+        first_use.once(first_use.linear, x.device, x.dtype)
+        return layers.linear(x, weight, bias)
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
+    _require(len(weight) % (1 + gated) == 0 and (bias is None or len(bias) == len(weight)), "widths that agree")
+    with _device_of(x, weight, bias):
+        first_use.once(first_use.activated_linear, x.device, x.dtype, len(weight), bias is not None, activation, gated)
+        return layers.activated_linear(x, weight, bias, activation, gated)
+
+
+def rotate_and_store(qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    """A row whose slot is outside the cache stores nothing: give -1 to the rows that pad a CUDA graph's batch."""
+    (n_rows, n_all, head_size), half = qkv.shape, turns.shape[-1]
+    _require_cache(keys, values, head_size)
+    _require(keys.is_contiguous() and values.is_contiguous(), "a contiguous cache")
+    _require(len(turns) == len(slots) == n_rows and 2 * half <= head_size, "turns and a slot for each row")
+    with _device_of(qkv, turns, keys, values, slots):
+        first_use.once(first_use.rotate_and_store, qkv.device, keys.dtype, n_all, len(keys), head_size, half)
+        return layers.rotate_and_store(qkv, turns, keys, values, slots)
+
+
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+) -> Attended:
+    (n_rows, n_heads, head_size), (n_kv_heads, n_slots, _) = q.shape, keys.shape
+    _require_cache(keys, values, head_size)
+    _require(n_heads % n_kv_heads == 0 and q.dtype == keys.dtype, "queries in whole groups and in the cache's dtype")
+    _require(scale > 0 and 0 <= top_k <= MAX_TOP_K, f"a positive scale and top_k from 0 to {MAX_TOP_K}")
+    group, window = n_heads // n_kv_heads, NO_WINDOW if window is None else min(window, NO_WINDOW)
+    tiling = Tiling.of(q.device, n_rows * group, head_size, q.dtype)
+    problem = Problem(q.device, tiling, n_rows, n_kv_heads, group, n_slots, window)
+    with _device_of(q, keys, values):
+        first_use.once(first_use.attention, q.device, q.dtype, head_size, tiling, kept_for(top_k))
+        if problem not in layout.plans:
+            layout.plans[problem] = Plan(problem, layout)
+        return attend(q, keys, values, layout.plans[problem], scale, top_k)
+
+
+def _device_of(x: Tensor, *others: Tensor | None) -> torch.cuda.device_of:
+    _require(not needs_gradient(x, *others), "tensors that want no gradient")
+    _require(all(other is None or other.device == x.device for other in others), "all tensors on one device")
+    return torch.cuda.device_of(x)
+
+
+def _require_cache(keys: Tensor, values: Tensor, head_size: int) -> None:
+    alike = keys.shape == values.shape and keys.dtype == values.dtype
+    _require(
+        alike and keys.shape[-1] == head_size, "keys and values of one shape and dtype, with the queries' head size"
+    )
+
+
+def _require(condition: bool, what: str) -> None:
+    """Kernels index raw memory, so what torch would refuse has to be refused here."""
+    if not condition:
+        raise ValueError(f"the GPU kernels need {what}")

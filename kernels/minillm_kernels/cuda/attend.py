@@ -1,0 +1,47 @@
+"""Launch the attention kernels on a plan."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from minillm_kernels.contract import Attended
+from minillm_kernels.cuda.flash import attend_tile, merge_splits
+from minillm_kernels.cuda.plan import MAX_SPLITS, Plan
+
+
+def kept_for(top_k: int) -> int:
+    """How many keys a lane keeps. Triton's sizes are powers of two, and each is a kernel of its own."""
+    return top_k and int(next_power_of_2(top_k))
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float, top_k: int) -> Attended:
+    problem, tiling, n_splits = plan.problem, plan.problem.tiling, plan.n_splits
+    n_rows, n_heads, head_size = q.shape
+
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return q.new_empty(n_rows, n_heads, *shape, dtype=dtype)
+
+    output, log_sum_exp = empty(head_size, dtype=q.dtype), empty()
+    top_index, top_weight = empty(top_k, dtype=torch.int32), empty(top_k)
+    n_parts = n_splits if n_splits > 1 else 0
+    parts = [empty(n_parts, head_size), empty(n_parts, 2)]
+    parts += [empty(n_parts, top_k, dtype=torch.int32), empty(n_parts, top_k)]
+    results = (output, log_sum_exp, top_index, top_weight, *parts, float(scale))
+    sizes = {"D": head_size, "PADDED_D": max(next_power_of_2(head_size), 16)}  # tl.dot needs 16
+
+    attend_tile[problem.n_tiles, n_splits, problem.n_kv_heads](
+        *(q.contiguous(), keys.contiguous(), values.contiguous(), *plan.tables, *results),
+        *(problem.window, n_rows, problem.group, problem.n_slots, top_k),
+        **sizes,
+        LANES=tiling.lanes,
+        BLOCK=tiling.block,
+        KEPT=kept_for(top_k),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        maxnreg=255,  # Left to itself, ptxas spills to fit in more programs than shared memory has room for.
+    )
+    if n_parts:
+        n_queries, queries = n_rows * n_heads, 8 if n_splits <= MAX_SPLITS // 8 else 1  # Few splits mean many rows.
+        sizes |= {"QUERIES": queries, "SPLITS": MAX_SPLITS // queries}
+        merge_splits[(cdiv(n_queries, queries),)](*results, n_queries, n_splits, top_k, **sizes, num_warps=8)
+    return Attended(output, log_sum_exp, top_index if top_k else None, top_weight if top_k else None)
