@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 
+from minillm.decoding.graphs import Stepper
 from minillm.decoding.passes import chunks, decode
 from minillm.decoding.reply import DEFAULT_MAX_TOKENS, Generation, Reply, Rules, Step, Stop, token_list
 from minillm.decoding.sampling import Sampling
@@ -31,8 +32,9 @@ def generate(
     in a pass, to the same result. Of a `cache` from an earlier call, the part that this prompt starts with is reused.
     """
     reply = _start(Rules(model, max_tokens, hooks, end_ids, stop, drafts), ids, sampling, watch, cache)
+    stepper = Stepper(model)
     while not reply.finish:
-        decode(model, [reply], hooks)
+        decode(stepper, [reply], hooks)
     return reply.result()
 
 
@@ -82,9 +84,10 @@ def _start(
 
 
 def _steps(reply: Reply) -> Iterator[Step]:
+    stepper = Stepper(reply.rules.model)
     while not reply.finish:
         known = len(reply.tokens)
-        decode(reply.rules.model, [reply], reply.rules.hooks)
+        decode(stepper, [reply], reply.rules.hooks)
         seen, new = reply.seen.pop() if reply.watch else None, reply.tokens[known:]
         for row, token in enumerate(new):
             attention = seen and seen.step(row, n_keys=len(reply.prompt) + known + row)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from minillm.decoding.graphs import Stepper
 from minillm.decoding.reply import Reply
 from minillm.model import Batch, Feed, Transformer
 from minillm.model.hooks import Hook
@@ -45,12 +46,12 @@ def prefill(model: Transformer, feeds: Iterable[Feed], hooks: Sequence[Hook]) ->
 
 
 @torch.no_grad()
-def decode(model: Transformer, replies: Sequence[Reply], hooks: Sequence[Hook]) -> None:
+def decode(stepper: Stepper, replies: Sequence[Reply], hooks: Sequence[Hook]) -> None:
     """Give each reply one more token, or several where its draft holds."""
-    prefill(model, [reply.backlog() for reply in replies], hooks)
+    prefill(stepper.model, [reply.backlog() for reply in replies], hooks)
     feeds = [reply.next_feed(DRAFTED_ROWS_PER_PASS // len(replies)) for reply in replies]
     batch = Batch(feeds, hooks)
-    logits = model.logits(model.run(batch))
+    logits = stepper.logits(batch)
     batch.commit()
     best, row = _argmax(logits), 0
     for reply, feed, seen in zip(replies, feeds, batch.recorder.results(), strict=True):

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from minillm.decoding.graphs import Stepper
 from minillm.decoding.passes import decode
 from minillm.decoding.reply import DEFAULT_MAX_TOKENS, Generation, Reply, Rules, Stop
 from minillm.decoding.sampling import Sampling
@@ -62,7 +63,7 @@ def generate_each(
 
 def _run(rules: Rules, jobs: list[Job], memory: int | None) -> Iterator[tuple[int, Generation]]:
     shared = [0, *map(_shared_length, jobs, jobs[1:])]
-    pool = _pool(rules, jobs, shared, memory)
+    pool, stepper = _pool(rules, jobs, shared, memory), Stepper(rules.model)
     waiting = deque(zip(jobs, shared, strict=True))
     trunk = Cache(pool)  # what the next prompt takes over from the one before it
     while waiting:
@@ -77,7 +78,7 @@ def _run(rules: Rules, jobs: list[Job], memory: int | None) -> Iterator[tuple[in
             trunk = trunk.fork(job.prompt[: waiting[0][1] if waiting else 0])
             trunk.rope_table = job.rope_table
         while wave:
-            decode(rules.model, wave, rules.hooks)
+            decode(stepper, wave, rules.hooks)
             for reply in wave:
                 if reply.finish:
                     reply.cache.release(0)

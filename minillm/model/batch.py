@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +44,13 @@ class Feed:
         return self.start + len(self.ids)
 
 
+class Inputs(NamedTuple):
+    ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    turns: Tensor  # [T, 2, rotary size / 2]
+    slots: Tensor  # [T] where each token's key and value go
+
+
 class Batch:
     def __init__(self, feeds: Sequence[Feed], hooks: Sequence[Hook] = ()) -> None:
         self.feeds, self.pool = feeds, feeds[0].cache.pool
@@ -57,8 +65,8 @@ class Batch:
         self.ids = torch.tensor([token for feed in feeds for token in feed.ids])
         self.positions = torch.tensor([p for feed in feeds for p in feed.positions or range(feed.start, feed.end)])
         slots = torch.from_numpy(np.concatenate([feed.cache.slots[feed.start : feed.end] for feed in feeds]))
-        turns = self._turns()
-        self._by_device = {device: (turns.to(device), slots.to(device)) for device in set(self.pool.devices)}
+        inputs = (self.ids, self.positions, self._turns(), slots)
+        self.inputs = {device: Inputs(*(x.to(device) for x in inputs)) for device in set(self.pool.devices)}
 
         self._decoding = [index >= feed.decode_from for feed in feeds for index in range(feed.start, feed.end)]
         self._hooks: dict[tuple[Site, int], list[Hook]] = {}
@@ -66,9 +74,6 @@ class Batch:
             layers = hook.layers_in(config)
             for layer in layers if hook.scope == "all" or any(self._decoding) else ():
                 self._hooks.setdefault((hook.site, layer), []).append(hook)
-
-    def turns_and_slots(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        return self._by_device[device]
 
     def attend(self, layer: int, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         scale, window = self.config.score_scales[layer], self.config.windows[layer]

@@ -43,7 +43,7 @@ class Attention(nn.Module):
             qkv = torch.cat([self.q_norm(q.contiguous()), self.k_norm(k.contiguous()), v], dim=1)
 
         keys, values = batch.pool.layer(layer)
-        turns, slots = batch.turns_and_slots(x.device)
+        _, _, turns, slots = batch.inputs[x.device]
         q = batch.hook("q", layer, kernels.rotate_and_store(qkv, turns, keys, values, slots))
         if batch.hooked("k", layer):
             keys[:, slots] = batch.hook("k", layer, keys[:, slots].transpose(0, 1)).transpose(0, 1)
@@ -146,8 +146,9 @@ class Transformer(nn.Module):
         last.attn.project(last.attn_norm(self.run(batch, stop=-1).to(batch.pool.devices[-1])), batch)
 
     def embed(self, batch: Batch) -> Tensor:
-        x = batch.hook("embed", 0, self.token_embed(batch.ids.to(self.device)))
-        return x if self.position_embed is None else x + self.position_embed(batch.positions.to(self.device))
+        ids, positions, _, _ = batch.inputs[batch.pool.devices[0]]
+        x = batch.hook("embed", 0, self.token_embed(ids.to(self.device)))
+        return x if self.position_embed is None else x + self.position_embed(positions.to(self.device))
 
     def logits(self, x: Tensor) -> Tensor:
         weight = (self.unembed or self.token_embed).weight

@@ -99,11 +99,14 @@ class Recorder:
         if attended.top_index is not None and attended.top_weight is not None:
             self.top_index.append(attended.top_index)
             self.top_weight.append(attended.top_weight)
+        if not self.span_layout and layer not in self.row_heads:
+            return
         scale, window = self.config.score_scales[layer], self.config.windows[layer]
+        q = q[: len(self.layout.own_keys)]  # a pass may be padded
         if self.span_layout:
             # A span's mass is the softmax denominator over its keys alone, as a share of the whole one.
             within = kernels.attention(q.repeat(self.n_spans, 1, 1), keys, values, self.span_layout, scale, window)
-            log_mass = within.log_sum_exp.unflatten(0, (self.n_spans, -1)) - attended.log_sum_exp
+            log_mass = within.log_sum_exp.unflatten(0, (self.n_spans, -1)) - attended.log_sum_exp[: len(q)]
             self.log_mass.append(log_mass.permute(1, 2, 0))
         if heads := self.row_heads.get(layer):
             rows = kernels.attention_rows(q, keys, self.layout, scale, window, heads).cpu()
