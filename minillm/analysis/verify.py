@@ -32,6 +32,8 @@ from minillm_kernels import memory
 log = logging.getLogger(__name__)
 
 LOGIT_LIMIT, ATTENTION_LIMIT = 1e-3, 1e-4  # in float32
+# Rounding grows with the logits. GPT-2's reach 330, where transformers' own two attentions differ by 1.5e-3.
+RELATIVE_LOGIT_LIMIT = 3e-5
 HALF_PRECISION_MARGIN = 2  # times transformers' own rounding error, which is itself a noisy number
 STEPS, LOGIT_ROWS = 16, 32
 SHORT, USUAL_LONG, LONGEST_BY_DEFAULT = 48, 2048, 8192
@@ -255,7 +257,7 @@ def _model_checks(ours: _Ours, exact: _Theirs, rounded: _Theirs | None) -> list[
     """In half precision the yardstick is how far transformers itself moves from its float32 result."""
     length, checks = len(ours.prompt), []
     for name, found, limit in (
-        ("logits", ours.logits, LOGIT_LIMIT),
+        ("logits", ours.logits, max(LOGIT_LIMIT, RELATIVE_LOGIT_LIMIT * _largest(exact.logits))),
         ("attention", ours.attention[1:], ATTENTION_LIMIT),  # the first row is the prompt's, which SDPA does not show
     ):
         expected = getattr(exact, name)
@@ -268,7 +270,7 @@ def _model_checks(ours: _Ours, exact: _Theirs, rounded: _Theirs | None) -> list[
     slack = 0 if rounded is None else HALF_PRECISION_MARGIN * _largest(rounded.reply_logits - exact.reply_logits)
     behind = exact.reply_logits.amax(-1) - exact.reply_logits[range(STEPS), ours.reply]
     wrong = STEPS - int((behind <= slack).sum())
-    measure = f"of {STEPS} that differ" if rounded is None else f"of {STEPS} that rounding cannot explain"
+    measure = f"of {STEPS} that differ" if rounded is None else f"of {STEPS} beyond rounding"
     return [*checks, Check("greedy tokens", length, measure, wrong, 0)]
 
 

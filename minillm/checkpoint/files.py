@@ -13,12 +13,13 @@ from torch import Tensor
 from minillm.checkpoint.settings import Settings, read_json
 from minillm.errors import MinillmError
 from minillm.text.files import reading
+from minillm_kernels import memory
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 2 << 20
 
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
@@ -89,7 +90,7 @@ class Stored(NamedTuple):
         n_rows, *row = self.shape
         row_bytes = math.prod(row) * _DTYPES[self.code].itemsize
         step = min(max(_CHUNK_BYTES // row_bytes, 1), n_rows)
-        buffer = torch.empty(step, *row, dtype=self.dtype, device="cpu")
+        buffer = memory.empty((step, *row), _DTYPES[self.code], "cpu")  # unlike malloc's, it goes back to the system
         for start in range(0, n_rows, step):
             yield self._read(buffer[: n_rows - start], start * row_bytes)
 

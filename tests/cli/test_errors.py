@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from minillm import MinillmError, Watch, generate, load_model
 from minillm.cli.app import main
 from tests.tiny import edit_config, edit_weights, write_checkpoint
 
@@ -69,6 +70,11 @@ def test_a_broken_checkpoint(message, command, healthy, tmp_path, error_of):
 )
 def test_a_bad_argument(arguments, message, healthy, error_of):
     assert message in error_of(*arguments, "--model", healthy)
+
+
+def test_a_head_that_does_not_exist(healthy):
+    with pytest.raises(MinillmError, match=r"^there is no head 1-6: this model has layers 0 to 1 and heads 0 to 5$"):
+        generate(load_model(healthy, device="cpu"), [1, 2], watch=Watch(rows=[(1, 6)]))
 
 
 def test_as_a_process(tmp_path):
