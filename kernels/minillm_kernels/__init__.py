@@ -8,7 +8,7 @@ Dtypes: whatever feeds a matrix product is in the weights' dtype. Sums, scores a
 
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import cast
 
 from torch import Tensor
 
@@ -30,8 +30,15 @@ __all__ = [
     "rotate_and_store",
 ]
 
-if TYPE_CHECKING:
-    from types import ModuleType
+
+class _Reference:
+    """The reference as a type, which the other back ends' modules match."""
+
+    norm = staticmethod(reference.norm)
+    linear = staticmethod(reference.linear)
+    activated_linear = staticmethod(reference.activated_linear)
+    rotate_and_store = staticmethod(reference.rotate_and_store)
+    attention = staticmethod(reference.attention)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -68,13 +75,13 @@ def attention(
     return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k)
 
 
-def _back_end(x: Tensor, *others: Tensor | None) -> "ModuleType":
+def _back_end(x: Tensor, *others: Tensor | None) -> type[_Reference]:
     if needs_gradient(x, *others):
-        return reference
-    return _kernels("cpu") if x.is_cpu else _kernels("cuda") if x.is_cuda else reference
+        return _Reference
+    return _kernels("cpu") if x.is_cpu else _kernels("cuda") if x.is_cuda else _Reference
 
 
 @cache
-def _kernels(device_type: str) -> "ModuleType":
+def _kernels(device_type: str) -> type[_Reference]:
     # Numba and Triton are slow to import, and a machine needs only one of them.
-    return import_module(f"minillm_kernels.{device_type}")
+    return cast(type[_Reference], import_module(f"minillm_kernels.{device_type}"))

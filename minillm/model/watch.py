@@ -131,7 +131,7 @@ class Recorder:
 
         ends = accumulate(reader.n_rows for reader in self.readers)
         return [
-            watch and seen(watch, slice(end - reader.n_rows, end), len(reader.slots))
+            seen(watch, slice(end - reader.n_rows, end), len(reader.slots)) if watch else None
             for watch, reader, end in zip(self.watches, self.readers, ends, strict=True)
         ]
 

@@ -1,0 +1,56 @@
+"""The models that are timed: real ones from the Hub, and random weights in real shapes."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from minillm.checkpoint.find import find
+
+REAL = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+
+
+def _shape(
+    family: str, vocab: int, width: int, mlp: int, layers: int, heads: int, kv: int, size: int
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "vocab_size": vocab,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+        "head_dim": size,
+        "max_position_embeddings": 131_072,
+        "rope_theta": 500_000.0,
+        "tie_word_embeddings": width < 4096,
+    }
+
+
+SHAPES = {
+    "Qwen2.5-0.5B-shape": _shape("qwen2", 151_936, 896, 4864, 24, 14, 2, 64),
+    "Qwen3-0.6B-shape": _shape("qwen3", 151_936, 1024, 3072, 28, 16, 8, 128),
+    "Llama-3.1-8B-shape": _shape("llama", 128_256, 4096, 14_336, 32, 32, 8, 128),
+    "toy-shape": _shape("llama", 320, 64, 96, 2, 4, 2, 16),  # for trying the benchmarks themselves
+}
+
+
+def checkpoint(name: str, scratch: Path) -> Path:
+    """The folder of a name from the two tables, or of any model that minillm can find."""
+    if name not in SHAPES:
+        return find(REAL.get(name, name), None)
+    if not (folder := scratch / name).exists():
+        torch.manual_seed(0)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            config = transformers.AutoConfig.for_model(**SHAPES[name])
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def random_ids(count: int, vocab_size: int) -> list[int]:
+    return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(count)).tolist()
