@@ -77,6 +77,7 @@ def resources(kernel):
     return {
         "kernel": kernel.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "threads": kernel.metadata.num_warps * 32,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
         "product": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
@@ -126,6 +127,7 @@ def test_every_kernel_fits_the_card(card):
     names = {kernel["kernel"] for kernel in card.kernels}
     assert names == {"attend_tile", "merge_splits", "_norm", "_activate", "_rotate_and_store"}
     assert [kernel for kernel in card.kernels if kernel["shared"] > SHARED_MEMORY[card.capability]] == []
+    assert [kernel for kernel in card.kernels if kernel["registers"] * kernel["threads"] > 65536] == []
 
 
 def test_no_kernel_spills_registers(card):

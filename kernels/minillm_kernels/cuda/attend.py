@@ -38,10 +38,12 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float, to
         KEPT=kept_for(top_k),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        maxnreg=255,  # Left to itself, ptxas spills to fit in more programs than shared memory has room for.
+        maxnreg=255,  # With no limit given, ptxas aims lower and spills.
     )
     if n_parts:
         n_queries, queries = n_rows * n_heads, 8 if n_splits <= MAX_SPLITS // 8 else 1  # Few splits mean many rows.
         sizes |= {"QUERIES": queries, "SPLITS": MAX_SPLITS // queries}
-        merge_splits[(cdiv(n_queries, queries),)](*results, n_queries, n_splits, top_k, **sizes, num_warps=8)
+        merge_splits[(cdiv(n_queries, queries),)](
+            *results, n_queries, n_splits, top_k, **sizes, num_warps=8, maxnreg=128
+        )
     return Attended(output, log_sum_exp, top_index if top_k else None, top_weight if top_k else None)

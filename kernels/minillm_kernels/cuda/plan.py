@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
     def of(cls, device: torch.device, n_lanes: int, head_size: int, dtype: torch.dtype) -> "Tiling":
         """The smallest tile that holds the lanes, among those that fit the card's registers and shared memory."""
         if dtype == torch.float32:  # Exact float32 products run outside the tensor cores, and need more registers.
-            return cls(16, 32, 8, 2, 1) if n_lanes <= 16 or head_size > 128 else cls(32, 32, 8, 2, 1)
+            return cls(16, 32, 8, 2, 1) if n_lanes <= 16 or head_size > 128 else cls(64, 16, 8, 2, 1)
         if head_size > 128:
             return cls(16, 32, 4, 3, 2)
         if n_lanes <= 16:
