@@ -1,12 +1,13 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 import minillm
-from minillm.analysis.retrieval import detect
+from minillm.analysis.retrieval import build_trials, detect, run_trials
 from tests.analysis.planted import COPY_HEAD, write_planted
 from tests.tiny import FAMILIES, reference_model, write_checkpoint
 
@@ -49,13 +50,15 @@ def test_a_bare_import_reaches_detect():
 
 @pytest.mark.hub
 def test_replies_and_scores_equal_a_replay_in_transformers():
-    """One uncached pass over prompt and reply shows what transformers would choose at every step, and where it looks."""
-    detection = detect(*minillm.load(SMOL, "float32"), max_length=48)
+    """One uncached pass over prompt and reply shows what transformers chooses at every step, and where it looks."""
+    model, tokenizer = minillm.load(SMOL, "float32")
+    plan = build_trials(tokenizer, model.config.context_limit, max_length=256)
+    outcomes = run_trials(model, tokenizer, replace(plan, trials=plan.trials[::31]))
     reference, tokenizer = reference_model(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
-    assert len(detection.passed) > len(detection.outcomes) / 2
-    assert detection.ranking[0].score > 0.5
+    assert {outcome.trial.needle for outcome in outcomes if outcome.passed} == set(plan.needles)
+    assert max(outcome.scores.max() for outcome in outcomes) > 0.9
 
-    for outcome in detection.outcomes[::4]:
+    for outcome in outcomes:
         prompt, span, reply = outcome.trial.prompt_ids, outcome.trial.span, outcome.reply_ids
         assert tokenizer.decode(prompt[span.start : span.stop]) == " " + outcome.trial.needle.answer
         replay = reference(torch.tensor([prompt + reply[:-1]]), output_attentions=True, logits_to_keep=len(reply))

@@ -58,7 +58,7 @@ def test_the_context_is_the_haystack_and_the_needle_and_nothing_else(tokenizer):
         assert trial.prompt_ids[0] == 0
         assert 0 not in trial.prompt_ids[1:]  # no second start token
         assert plan.haystack_text.startswith((before[:-1] + after).lstrip())
-        assert trial.depth == 100 or re.search(r'(^|[.?]"?) $', before)
+        assert trial.depth == 100 or re.search(r'(^|[.?!]"?) $', before)
 
         n_before, n_all = (len(tokenizer.encode(text)) - 1 for text in (before[:-1], before[:-1] + after))
         assert abs(n_all - trial.length) <= 1
@@ -173,7 +173,7 @@ def test_a_folder_is_read_in_order_and_only_as_far_as_needed(tokenizer, tmp_path
 def test_generated_prose_is_seeded_and_never_repeats_a_sentence_or_gives_an_answer_away():
     text = " ".join(islice(paragraphs(1), 2100))
     assert len(words(text)) > 128 * 1024
-    sentences = re.split(r'(?<=[.?])"? ', text)
+    sentences = re.split(r'(?<=[.?!])"?\s+(?=["A-Z])', text)
     assert len(set(sentences)) == len(sentences)
     assert not set("{|}") & set(text)
     for needle in NEEDLES:

@@ -1,6 +1,7 @@
 """The text that needles are hidden in, and where it may be cut."""
 
 import re
+import textwrap
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -15,7 +16,8 @@ from minillm.text import Tokenizer
 
 LONGEST_SENTENCE = 256  # in tokens; a longer stretch is a list or unpunctuated text, and is split between words
 LONGEST_WORD = 40  # in characters; a longer stretch is a script without spaces, and is split anywhere
-BUILT_IN_PARAGRAPHS = 30_000  # about three million tokens
+LINE_WIDTH = 72
+BUILT_IN_PARAGRAPHS = 30_000  # about 1.5 million tokens
 
 _SENTENCE_END = re.compile(
     r"""(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)[.!?।؟]["'”’»)]*(?=\s|$)|[。！？]+[”’」』）]*"""
@@ -70,7 +72,9 @@ def load_haystack(
 def _generated(seed: int, needles: Sequence[Needle]) -> Iterator[str]:
     for paragraph in islice(paragraphs(seed), BUILT_IN_PARAGRAPHS):
         if not any(needle.answer in paragraph and find_phrase(needle.answer, paragraph) for needle in needles):
-            yield paragraph + "\n\n"
+            # Set like a plain-text book. On unbroken lines some heads score far higher than they do on one.
+            lines = (textwrap.fill(line, LINE_WIDTH, break_on_hyphens=False) for line in paragraph.split("\n"))
+            yield "\n".join(lines) + "\n\n"
 
 
 def _read(path: Path) -> Iterator[str]:

@@ -13,18 +13,19 @@ _PRONOUNS = ({"she": "she", "her": "her"}, {"she": "he", "her": "his"})
 
 
 def paragraphs(seed: int) -> Iterator[str]:
-    """Yield paragraphs without end. No sentence comes twice, and the same seed gives the same text."""
+    """Yield paragraphs and short scenes without end. No sentence comes twice, and the same seed gives the same text."""
     rng = random.Random(seed)
-    topics = list(_grammar()["topics"].values())
+    topics = [(topic, " ") for topic in _grammar()["topics"].values()]
+    topics += [(scene, "\n\n") for scene in _grammar()["scenes"].values()]
     used: set[str] = set()
     while True:
         # Every topic has its turn before one returns, which keeps similar sentences far apart.
-        for opening, *rest in rng.sample(topics, len(topics)):
-            cast = {"town": _name(rng, "town"), "person": _name(rng, "person"), **rng.choice(_PRONOUNS)}
+        for (opening, *rest), separator in rng.sample(topics, len(topics)):
+            cast = {role: _fill(name, {}, rng) for role, name in _grammar()["names"].items()} | rng.choice(_PRONOUNS)
             chosen = sorted(rng.sample(range(len(rest)), rng.randint(4, 6)))
             sentences = [_fill(pattern, cast, rng) for pattern in (opening, *(rest[i] for i in chosen))]
             if sentences[0] not in used:
-                yield " ".join(sentence for sentence in sentences if sentence not in used)
+                yield separator.join(sentence for sentence in sentences if sentence not in used)
                 used.update(sentences)
 
 
@@ -37,10 +38,6 @@ def _fill(pattern: str, cast: dict[str, str], rng: random.Random) -> str:
 
     sentence = _SLOT.sub(choose, pattern)
     return sentence[0].upper() + sentence[1:]
-
-
-def _name(rng: random.Random, kind: str) -> str:
-    return _fill(_grammar()["names"][kind], {}, rng)
 
 
 @cache

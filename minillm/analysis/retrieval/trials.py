@@ -79,8 +79,7 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, **options: Any) -> Pl
     places = _places(haystack, cells)
     if len(places) < len(cells):
         logger.info(
-            "%d of the grid's %d cells put the needle after the same sentence as another, and are left out.",
-            *(len(cells) - len(places), len(cells)),
+            "Only %d of the grid's %d cells give different prompts; the rest are left out.", len(places), len(cells)
         )
     return Plan(
         trials=list(_trials(tokenizer, haystack, places, starts)),
