@@ -2,15 +2,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 
+COMMANDS := chat detect ablate attend explain trace edit position verify
 BIN := .venv/bin
 READY := .venv/.ready
 # The GPU targets use the machine's own Python and packages, so that they run with no network.
 BARE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
-.PHONY: help setup chat detect verify test lint bench test-gpu bench-gpu
+.PHONY: help setup $(COMMANDS) test lint bench test-gpu bench-gpu
 
 help:
-	@echo 'make chat | detect | verify [MODEL=name] [ARGS="--flag value"]'
+	@echo 'make COMMAND [MODEL=name] [ARGS="--flag value"], with one of: $(COMMANDS)'
 	@echo 'make test | lint | bench | test-gpu | bench-gpu [ARGS=...]'
 
 setup: $(READY)
@@ -21,7 +22,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]' >&2
 	@touch $@
 
-chat detect verify: $(READY)
+$(COMMANDS): $(READY)
 	@$(BIN)/python -m minillm $@ --model "$(MODEL)" $(ARGS)
 
 test: $(READY)

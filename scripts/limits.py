@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 import torch
 from numba import prange
 
 from minillm.model import Transformer
 from minillm_kernels import memory
 from minillm_kernels.cpu import simd
-from minillm_kernels.cpu.compiler import kernel, operand_format, thread_count
+from minillm_kernels.cpu.compiler import kernel, operand_format, signed, thread_count
 from minillm_kernels.cpu.primitives import LANES
 from minillm_kernels.cpu.tile import TILE_LANES, TILE_ROWS, TILE_VECTORS, multiply_tile
 from scripts.measure import seconds
@@ -23,7 +22,7 @@ def _read() -> Callable[..., None]:
     def read(start: int, n_floats: int, n_threads: int) -> None:
         length = n_floats // n_threads // STREAMS // LANES * LANES
         for thread in prange(n_threads):
-            own, sums = simd.pointer(start, "float32") + np.int64(thread) * STREAMS * length, simd.full(0.0)
+            own, sums = simd.pointer(start, "float32") + signed(thread) * STREAMS * length, simd.full(0.0)
             for i in range(0, length, LANES):
                 for stream in range(STREAMS):
                     sums = simd.maximum(sums, simd.load(own + (stream * length + i)))
@@ -36,7 +35,7 @@ def _read() -> Callable[..., None]:
 def _multiply(operands: str) -> Callable[..., None]:
     def multiply(start: int, n_threads: int) -> None:
         for thread in prange(n_threads):
-            rows = simd.pointer(start, operands) + np.int64(thread) * 2**14
+            rows = simd.pointer(start, operands) + signed(thread) * 2**14
             lanes, sums = rows + TILE_ROWS * STEPS, rows + (TILE_ROWS + TILE_LANES) * STEPS
             for _ in range(REPEATS):
                 multiply_tile(rows, STEPS, 1, TILE_ROWS, lanes, TILE_VECTORS, STEPS, sums, False, rows)

@@ -6,25 +6,29 @@ Shapes: T token rows, W width, H query heads, G KV heads, D head size, S cache s
 Dtypes: whatever feeds a matrix product is in the weights' dtype. Sums, scores and the residual stream are float32.
 """
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from minillm_kernels import reference
-from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, Layout, Segment, needs_gradient
+from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, FixedLayout, Layout, Segment, needs_gradient
 from minillm_kernels.reference import attention_rows
 
 __all__ = [
     "MAX_TOP_K",
     "Activation",
     "Attended",
+    "FixedLayout",
     "Layout",
     "Segment",
     "activated_linear",
     "attention",
     "attention_rows",
+    "capture",
     "linear",
     "norm",
     "rotate_and_store",
@@ -73,6 +77,14 @@ def attention(
     `top_k` never changes a bit of the output. Slots outside the layout may hold anything, NaN included.
     """
     return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k)
+
+
+def capture(compute: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], None]]:
+    """Run `compute`. Return its result, and a function that does the same work again, on the same memory, without
+    the Python. `compute` must be safe to repeat, and must have run before with the same shapes."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        captured: tuple[Tensor, Callable[[], None]] = import_module(f"minillm_kernels.{device.type}").capture(compute)
+    return captured
 
 
 def _back_end(x: Tensor, *others: Tensor | None) -> type[_Reference]:

@@ -48,6 +48,25 @@ class Layout:
             raise ValueError(f"the layout does not fit {n_rows} query rows and {n_slots} cache slots")
 
 
+class FixedLayout(Layout):
+    """A layout for a captured step: it changes in place, and so do the plans that were made from it.
+
+    Rows past those of the last update see no key. It serves one cache size: make a new one when the cache grows.
+    """
+
+    def __init__(self, n_rows: int, max_segments: int) -> None:
+        super().__init__(np.zeros((max_segments, 5), np.int32), np.zeros(n_rows, np.int32))
+
+    def update(self, layout: Layout) -> None:
+        """Become `layout`. On a GPU, call this outside the capture, on the stream that will replay it."""
+        if len(layout.own_keys) > len(self.own_keys) or len(layout.segments) > len(self.segments):
+            raise ValueError(f"the layout does not fit {len(self.own_keys)} rows and {len(self.segments)} segments")
+        for fixed, given in (self.segments, layout.segments), (self.own_keys, layout.own_keys):
+            fixed[: len(given)], fixed[len(given) :] = given, 0
+        for plan in self.plans.values():
+            plan.rewrite(self)
+
+
 class Attended(NamedTuple):
     """A row that sees no key has output 0 and log-sum-exp -inf."""
 

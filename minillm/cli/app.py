@@ -3,12 +3,11 @@
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
-from minillm.cli.chat import chat
-from minillm.cli.detect import detect
-from minillm.cli.verify import verify
 from minillm.errors import MinillmError
 
 app = typer.Typer(
@@ -17,8 +16,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (chat, detect, verify):
-    app.command()(command)
+for name in ("chat", "detect", "ablate", "compare", "attend", "explain", "trace", "edit", "position", "verify"):
+    if find_spec(f"minillm.cli.{name}"):
+        app.command()(getattr(import_module(f"minillm.cli.{name}"), name))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,6 +1,6 @@
 """One forward pass's worth of tokens, from any number of sequences, with its hooks and watches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +61,7 @@ class Batch:
         indices = np.concatenate([np.arange(feed.start, feed.end) for feed in feeds])
         self.layout = kernels.Layout.of(shared_segments(readers), indices)
         self.recorder = Recorder(config, self.layout, readers, [feed.watch for feed in feeds])
+        self.record: Callable[..., None] = self.recorder.record
 
         self.ids = torch.tensor([token for feed in feeds for token in feed.ids])
         self.positions = torch.tensor([p for feed in feeds for p in feed.positions or range(feed.start, feed.end)])
@@ -78,7 +79,7 @@ class Batch:
     def attend(self, layer: int, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         scale, window = self.config.score_scales[layer], self.config.windows[layer]
         attended = kernels.attention(q, keys, values, self.layout, scale, window, self.recorder.top_k)
-        self.recorder.record(layer, q, keys, values, attended)
+        self.record(layer, q, keys, values, attended)
         return attended.output
 
     def hooked(self, site: Site, layer: int) -> bool:

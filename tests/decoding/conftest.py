@@ -1,9 +1,11 @@
 import pytest
 
+from minillm.model import Batch
+
 
 @pytest.fixture
-def passes(tiny, monkeypatch):
-    """The number of tokens in each forward pass of the tiny model."""
-    sizes, embed = [], tiny.embed
-    monkeypatch.setattr(tiny, "embed", lambda batch: sizes.append(len(batch.ids)) or embed(batch))
+def passes(monkeypatch):
+    """The number of tokens in each forward pass."""
+    sizes, commit = [], Batch.commit
+    monkeypatch.setattr(Batch, "commit", lambda batch: sizes.append(len(batch.ids)) or commit(batch))
     return sizes

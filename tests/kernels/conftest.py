@@ -1,13 +1,9 @@
-import os
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as each kernel is defined.
 
 # The interpreter is slow, so it runs the longest tests in one dtype each.
 INTERPRETED_IN = {

@@ -9,8 +9,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from minillm_kernels import MAX_TOP_K, Layout, Segment, cuda
-from minillm_kernels.cuda import FixedLayout, flash
+from minillm_kernels import MAX_TOP_K, FixedLayout, Layout, Segment, cuda
+from minillm_kernels.cuda import flash
 from minillm_kernels.cuda.plan import NO_WINDOW, Plan, Problem, Tiling
 from tests.kernels.test_attention import check, inputs, one_sequence, tree
 
@@ -108,7 +108,7 @@ def test_a_fixed_layout_launches_alike_at_every_step(back_end, monkeypatch, wind
     monkeypatch.setattr(type(flash.attend_tile), "__getitem__", lambda kernel, grid: partial(recorded, kernel, grid))
     for step in steps:
         fixed.update(step)
-        assert (fixed.segments == step.segments).all()
+        assert (fixed.segments[: len(step.segments)] == step.segments).all()
         check(back_end, q, keys, values, fixed, window)
     assert len(launches) == 2 * len(steps)
     assert launches == launches[:2] * len(steps)

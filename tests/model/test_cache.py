@@ -72,7 +72,7 @@ def test_a_cache_that_cannot_fit_is_refused_with_its_size(tiny):
 def test_segments_give_each_row_exactly_its_slots(sequences):
     readers = [Reader(n_rows, first_key, np.array(slots, dtype=np.int64)) for n_rows, first_key, slots in sequences]
     segments = shared_segments(readers)
-    for row, reader in enumerate(reader for reader in readers for _ in range(reader.n_rows)):
+    for row, reader in enumerate(each for each in readers for _ in range(each.n_rows)):
         own = [s for s in segments if s.first_row <= row < s.end_row]
         read = sorted((s.first_key + i, s.first_slot + i) for s in own for i in range(s.length))
         assert read == list(enumerate(reader.slots.tolist(), reader.first_key))

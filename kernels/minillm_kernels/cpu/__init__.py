@@ -2,6 +2,7 @@
 
 from minillm_kernels.cpu.flash import attention
 from minillm_kernels.cpu.linears import activated_linear, linear
+from minillm_kernels.cpu.replay import capture
 from minillm_kernels.cpu.rowwise import norm, rotate_and_store
 
-__all__ = ["activated_linear", "attention", "linear", "norm", "rotate_and_store"]
+__all__ = ["activated_linear", "attention", "capture", "linear", "norm", "rotate_and_store"]

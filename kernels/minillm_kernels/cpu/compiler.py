@@ -1,12 +1,12 @@
-"""How the kernels are compiled, cached and called. They take addresses: wrapping tensors would cost more than a step."""
+"""How the kernels are compiled, cached and called. They take addresses, since wrapping tensors is slow."""
 
 import hashlib
 import logging
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -18,15 +18,27 @@ from torch import Tensor
 from minillm_kernels.cpu.primitives import HAS_PAIR_PRODUCTS
 
 log = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 # Numba notices a change to a kernel's own file, but not to the files that it calls into.
 SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+# prange's counters and addresses are unsigned, and Numba makes a float of unsigned plus signed.
+signed = cast(Callable[[int], int], np.int64)
 
 
-def routine(function: Callable[..., Any]) -> Any:
+class _ThreadState(threading.local):
+    asked = team = 0  # how many threads torch was last seen to want, and how many the kernels take
+    tape: list[Callable[[], object]] | None = None  # set while a step is captured
+
+
+this_thread = _ThreadState()
+
+
+def routine(function: Function) -> Function:
     """A function that only kernels call."""
-    return register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+    register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+    return function
 
 
 def kernel(define: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
@@ -39,7 +51,15 @@ def kernel(define: Callable[..., Callable[..., None]]) -> Callable[..., Callable
         result: Callable[..., None] = numba.njit(function, error_model="numpy", parallel=True, cache=True)
         return result
 
-    return compiled
+    def launcher(*formats: str) -> Callable[..., None]:
+        return compiled(*formats) if this_thread.tape is None else partial(_taped, this_thread.tape, compiled(*formats))
+
+    return launcher
+
+
+def _taped(tape: list[Callable[[], object]], function: Callable[..., None], *arguments: Any) -> None:
+    tape.append(partial(function, *arguments))
+    function(*arguments)
 
 
 @routine
@@ -48,7 +68,7 @@ def workspace(n_counters: int, n_floats: int) -> tuple[Any, int, int]:
     memory = np.empty(n_counters + n_floats // 2 + 16, dtype=np.int64)
     for i in range(n_counters):
         memory[i] = 0
-    counters = np.int64(memory.ctypes.data)
+    counters = signed(memory.ctypes.data)
     return memory, counters, (counters + 8 * n_counters + 63) // 64 * 64
 
 
@@ -73,20 +93,13 @@ def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
     return tensor.data_ptr()
 
 
-class _Team(threading.local):
-    asked = size = 0
-
-
-_team = _Team()
-
-
 def thread_count() -> int:
     """Follow torch's setting. The two share one OpenMP team, which is rebuilt whenever its size changes."""
-    if (asked := torch.get_num_threads()) != _team.asked:
-        _team.asked, _team.size = asked, min(asked, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(_team.size)
+    if (asked := torch.get_num_threads()) != this_thread.asked:
+        this_thread.asked, this_thread.team = asked, min(asked, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(this_thread.team)
         torch.set_num_threads(asked)  # starting Numba's threads resets it
-    return _team.size
+    return this_thread.team
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]

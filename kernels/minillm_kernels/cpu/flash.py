@@ -15,7 +15,16 @@ from torch import Tensor
 
 from minillm_kernels.contract import Attended, Layout
 from minillm_kernels.cpu import simd, softmax
-from minillm_kernels.cpu.compiler import FORMATS, address, kernel, operand_format, routine, thread_count, workspace
+from minillm_kernels.cpu.compiler import (
+    FORMATS,
+    address,
+    kernel,
+    operand_format,
+    routine,
+    signed,
+    thread_count,
+    workspace,
+)
 from minillm_kernels.cpu.primitives import LANES, Pointer, Vector
 from minillm_kernels.cpu.softmax import State
 from minillm_kernels.cpu.tile import (
@@ -39,7 +48,7 @@ def attention(
     dtype, (n_rows, n_heads, head_size), (n_kv_heads, n_slots, _) = q.dtype, q.shape, keys.shape
     if (n_rows, n_slots) not in layout.plans:
         layout.check(n_rows, n_slots)
-        layout.plans[n_rows, n_slots] = "checked"
+        layout.plans[n_rows, n_slots] = Bounds(n_rows, n_slots)
     output = torch.empty(n_rows, n_heads, head_size, dtype=dtype)
     log_sum_exp = torch.empty(n_rows, n_heads, dtype=torch.float32)
     top_index = torch.empty(n_rows, n_heads, top_k, dtype=torch.int32) if top_k else None
@@ -60,6 +69,16 @@ def attention(
         thread_count(),
     )
     return Attended(output, log_sum_exp, top_index, top_weight)
+
+
+class Bounds(NamedTuple):
+    """This back end's only plan: the kernel reads a layout as it is, once it has been checked."""
+
+    n_rows: int
+    n_slots: int
+
+    def rewrite(self, layout: Layout) -> None:
+        layout.check(*self)
 
 
 class Problem(NamedTuple):
@@ -112,7 +131,7 @@ def _attend(stored: str, operands: str) -> Callable[..., None]:
     ) -> None:
         n_kv_heads, group, head_size, n_steps, n_slots, window, top_k = sizes
         n_rows, n_segments = len(own_keys), len(segments)
-        table, own = np.int64(segments.ctypes.data), np.int64(own_keys.ctypes.data)
+        table, own = signed(segments.ctypes.data), signed(own_keys.ctypes.data)
         n_tiles = n_kv_heads * ceil_div(n_rows * group, TILE_LANES)
         n_splits = _split_count(n_tiles, min(own_keys[-1], window), n_threads)
         tile_size = (1 + KEY_BLOCK) * TILE_LANES + whole_vectors(head_size) * (TILE_LANES + KEY_BLOCK)
@@ -142,7 +161,7 @@ def _attend(stored: str, operands: str) -> Callable[..., None]:
                 window,
                 top_k,
             )
-            floats, me = simd.pointer(start, "float32"), np.int64(thread)
+            floats, me = simd.pointer(start, "float32"), signed(thread)
             own_memory, states = floats + me * tile_size, floats + n_threads * tile_size
             _work(problem, simd.pointer(counters, "int64"), own_memory, states, me, n_tiles, n_splits)
         simd.keep_alive(memory)

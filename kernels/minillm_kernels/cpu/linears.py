@@ -6,14 +6,22 @@ The unit of work is a strip: LANES output columns for up to TILE_LANES tokens.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
 from minillm_kernels.contract import Activation
 from minillm_kernels.cpu import activations, simd
-from minillm_kernels.cpu.compiler import FORMATS, address, kernel, operand_format, routine, thread_count, workspace
+from minillm_kernels.cpu.compiler import (
+    FORMATS,
+    address,
+    kernel,
+    operand_format,
+    routine,
+    signed,
+    thread_count,
+    workspace,
+)
 from minillm_kernels.cpu.primitives import LANES, Pointer
 from minillm_kernels.cpu.tile import TILE_LANES, TILE_ROWS, ceil_div, multiply_tile, operand, transpose, whole_vectors
 
@@ -106,7 +114,7 @@ def _multiply(stored: str, operands: str) -> Callable[..., None]:
                 activation,
                 gated,
             )
-            own = simd.pointer(start, "float32") + own_size * np.int64(thread)
+            own = simd.pointer(start, "float32") + own_size * signed(thread)
             _work(product, simd.pointer(counter, "int64"), own, n_threads)
         simd.keep_alive(memory)
 
@@ -115,7 +123,7 @@ def _multiply(stored: str, operands: str) -> Callable[..., None]:
 
 @routine
 def _pack(x: Pointer, n_tokens: int, n_steps: int, packed: Pointer, tile: int) -> None:
-    first = np.int64(tile) * TILE_LANES
+    first = signed(tile) * TILE_LANES
     count = min(n_tokens - first, TILE_LANES)
     transpose(x + first * n_steps, n_steps, count, n_steps, packed + first * whole_vectors(n_steps), TILE_LANES)
 

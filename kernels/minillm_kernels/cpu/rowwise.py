@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
 from minillm_kernels.cpu import simd
-from minillm_kernels.cpu.compiler import FORMATS, address, kernel, routine, thread_count
+from minillm_kernels.cpu.compiler import FORMATS, address, kernel, routine, signed, thread_count
 from minillm_kernels.cpu.primitives import LANES, Pointer
 
 FEW_ROWS = 32  # up to here, waking the other threads costs more than it saves
@@ -39,7 +38,7 @@ def _norm(stored: str) -> Callable[..., None]:
                 _norm_row(x, simd.pointer(weight, stored), bias, out, row, width, eps)
         else:
             for row in prange(n_rows):
-                _norm_row(x, simd.pointer(weight, stored), bias, out, np.int64(row), width, eps)
+                _norm_row(x, simd.pointer(weight, stored), bias, out, signed(row), width, eps)
 
     return norm
 
@@ -96,7 +95,7 @@ def _rotate(stored: str) -> Callable[..., None]:
                 _rotate_row(qkv, turns, keys, values, slots, simd.pointer(q, stored), row, sizes)
         else:
             for row in prange(n_rows):
-                _rotate_row(qkv, turns, keys, values, slots, simd.pointer(q, stored), np.int64(row), sizes)
+                _rotate_row(qkv, turns, keys, values, slots, simd.pointer(q, stored), signed(row), sizes)
 
     return rotate
 

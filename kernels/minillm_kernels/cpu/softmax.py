@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minillm_kernels.cpu import simd
 from minillm_kernels.cpu.compiler import routine
-from minillm_kernels.cpu.primitives import LANES, Pointer, Vector
+from minillm_kernels.cpu.primitives import Pointer, Vector
 from minillm_kernels.cpu.tile import TILE_LANES, whole_vectors
 
 LOWEST = -3e38  # a finite start for the maximum, so that a hidden key's -inf minus it is still -inf

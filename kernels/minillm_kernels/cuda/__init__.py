@@ -10,9 +10,10 @@ from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, Layout, ne
 from minillm_kernels.cuda import first_use, layers
 from minillm_kernels.cuda.attend import attend, kept_for
 from minillm_kernels.cuda.first_use import KernelMismatchError
-from minillm_kernels.cuda.plan import NO_WINDOW, FixedLayout, Plan, Problem, Tiling
+from minillm_kernels.cuda.graph import capture
+from minillm_kernels.cuda.plan import NO_WINDOW, Plan, Problem, Tiling
 
-__all__ = ["FixedLayout", "KernelMismatchError", "activated_linear", "attention", "linear", "norm", "rotate_and_store"]
+__all__ = ["KernelMismatchError", "activated_linear", "attention", "capture", "linear", "norm", "rotate_and_store"]
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:

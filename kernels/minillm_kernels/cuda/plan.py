@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minillm_kernels.contract import Layout
+from minillm_kernels.contract import FixedLayout, Layout
 
 HOPPER = 9
 NO_WINDOW = 2**30
@@ -79,7 +79,7 @@ class Plan:
         layout.check(problem.n_rows, problem.n_slots)
         spans, first_blocks = _spans(problem, layout)
         if isinstance(layout, FixedLayout):
-            max_spans = problem.n_tiles * layout.max_segments
+            max_spans = problem.n_tiles * len(layout.segments)
             n_keys = min(TYPICAL_LONG_CONTEXT, problem.window, problem.n_slots)
         else:
             max_spans, n_keys = len(spans), int(np.diff(first_blocks).max(initial=0)) * problem.tiling.block
@@ -91,6 +91,7 @@ class Plan:
 
     def rewrite(self, layout: Layout) -> None:
         refuse_in_capture(self.problem.device, "updating a layout")
+        layout.check(self.problem.n_rows, self.problem.n_slots)
         self._write(layout, *_spans(self.problem, layout))
 
     @torch.inference_mode()  # The buffer may have been made in that mode.
@@ -99,32 +100,6 @@ class Plan:
         tables = np.concatenate([layout.own_keys, shares.ravel(), spans.ravel()], dtype=np.int32)
         # CUDA has taken its own copy of pageable memory by the time this returns.
         self._buffer[: len(tables)].copy_(torch.from_numpy(tables), non_blocking=True)
-
-
-class FixedLayout(Layout):
-    """A layout for CUDA graphs: after any `update`, attention launches the same grid, scalars and tables.
-
-    Rows past those of the last update see no key. It serves one cache size: make a new one when the cache grows.
-    """
-
-    def __init__(self, n_rows: int, max_segments: int) -> None:
-        super().__init__(np.zeros((0, 5), np.int32), np.zeros(n_rows, np.int32))
-        self.max_segments = max_segments
-
-    def fits(self, layout: Layout) -> bool:
-        return len(layout.own_keys) <= len(self.own_keys) and len(layout.segments) <= self.max_segments
-
-    def update(self, layout: Layout) -> None:
-        """Become `layout`. Call this outside the capture, on the stream that will replay the graph."""
-        if not self.fits(layout):
-            raise ValueError(f"the layout does not fit {len(self.own_keys)} rows and {self.max_segments} segments")
-        self.plans = {key: plan for key, plan in self.plans.items() if isinstance(plan, Plan)}
-        for plan in self.plans.values():
-            layout.check(len(layout.own_keys), plan.problem.n_slots)
-        self.segments = layout.segments
-        self.own_keys = np.pad(layout.own_keys, (0, len(self.own_keys) - len(layout.own_keys)))
-        for plan in self.plans.values():
-            plan.rewrite(self)
 
 
 def refuse_in_capture(device: torch.device, work: str) -> None:
