@@ -1,17 +1,28 @@
-"""The one reader of users' files: plain text, and records as JSON lines, a JSON array or a spreadsheet's CSV."""
+"""The one reader of users' files: plain text, and records as JSON lines, a JSON array or a spreadsheet's CSV.
 
+Any of them may be gzipped.
+"""
+
+import ast
 import csv
+import gzip
 import io
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from minillm.errors import MinillmError
 
+T = TypeVar("T")
+
 MAX_RECORD_CHARACTERS = 100_000_000
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -20,17 +31,73 @@ class Record:
     path: Path
     line: int
     fields: dict[str, Any]  # Numbers stay as they were typed, so JSON and CSV agree.
+    within: str = ""  # where a nested record is, such as "ctxs[3]."
+
+    def has(self, key: str) -> bool:
+        """False for a key that is absent or null, and for an empty cell."""
+        return self.fields.get(key) not in (None, "")
 
     def text(self, key: str) -> str:
-        value = self.fields.get(key)
-        if value is None:
-            raise self.error(f"{key} is missing")
-        if not isinstance(value, str):
-            raise self.error(f"{key} must be text, not {json.dumps(value):.40}")
-        return value
+        return self._text(key, self._value(key))
+
+    def number(self, key: str) -> float:
+        return self._number(key, self._value(key))
+
+    def integer(self, key: str) -> int:
+        if not (value := self.number(key)).is_integer():
+            raise self._wrong(key, "a whole number", self.fields[key])
+        return int(value)
+
+    def flag(self, key: str) -> bool:
+        if (flag := _FLAGS.get(str(self._value(key)).strip().lower())) is None:
+            raise self._wrong(key, "true or false", self.fields[key])
+        return flag
+
+    def record(self, key: str) -> "Record":
+        return self._nested(key, _unfolded(self._value(key)))
+
+    def texts(self, key: str) -> list[str]:
+        return self._each(key, self._text)
+
+    def numbers(self, key: str) -> list[float]:
+        return self._each(key, self._number)
+
+    def records(self, key: str) -> list["Record"]:
+        return self._each(key, self._nested)
 
     def error(self, cause: object) -> MinillmError:
         return _error(self.path, self.line, cause)
+
+    def _value(self, key: str) -> Any:
+        if self.fields.get(key) is None:
+            raise self.error(f"{self.within}{key} is missing")
+        return self.fields[key]
+
+    def _each(self, key: str, convert: Callable[[str, Any], T]) -> list[T]:
+        """A lone value is a list of one, and an empty cell a list of none."""
+        value = _unfolded(self._value(key))
+        if not isinstance(value, list):
+            return [convert(key, value)] if self.has(key) else []
+        return [convert(f"{key}[{place}]", item) for place, item in enumerate(value)]
+
+    def _text(self, name: str, value: Any) -> str:
+        if not isinstance(value, str):
+            raise self._wrong(name, "text", value)
+        return value
+
+    def _number(self, name: str, value: Any) -> float:
+        with suppress(ValueError):
+            if isinstance(value, str) and math.isfinite(float(value)):
+                return float(value)
+        raise self._wrong(name, "a number", value)
+
+    def _nested(self, name: str, value: Any) -> "Record":
+        if not isinstance(value, _Object):
+            raise self._wrong(name, "a JSON object", value)
+        return _record(self.path, self.line, value.pairs, f"{self.within}{name}.")
+
+    def _wrong(self, name: str, wanted: str, value: Any) -> MinillmError:
+        return self.error(f"{self.within}{name} must be {wanted}, not {json.dumps(value):.40}")
 
 
 class _Object(dict[str, Any]):
@@ -41,29 +108,43 @@ class _Object(dict[str, Any]):
         self.pairs = pairs
 
 
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_Object)
+
+
 def read_pieces(path: Path) -> Iterator[str]:
     """Yield a text file piece by piece, so that the caller reads no more than it needs."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            while piece := file.read(4096):
-                if "\0" in piece:
-                    raise UnicodeError
-                yield piece
+        with path.open("rb") as raw:
+            # Browsers unpack a download and keep its name, so the content decides.
+            data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            with io.TextIOWrapper(data, encoding="utf-8-sig") as file:
+                while piece := file.read(4096):
+                    if "\0" in piece:
+                        raise UnicodeError
+                    yield piece
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise MinillmError(f"{path} is a gzip file that is cut short or damaged") from None
     except UnicodeError:
         raise MinillmError(f"{path} is not plain UTF-8 text: save it as such") from None
     except OSError as error:
         raise MinillmError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
-    """Read every record. Keys come back in snake case; `columns` tell a table's header from a title above it."""
+def read_text(path: Path) -> str:
     buffer = io.StringIO()
     for piece in read_pieces(path):
         buffer.write(piece)
         if buffer.tell() > MAX_RECORD_CHARACTERS:
             raise MinillmError(f"{path} is over the limit of {MAX_RECORD_CHARACTERS:,} characters")
-    text = buffer.getvalue()
-    is_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("{", "["))
+    return buffer.getvalue()
+
+
+def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
+    """Read every record. Keys come back in snake case; `columns` tell a table's header from a title above it."""
+    text = read_text(path)
+    is_json = path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")) or text.lstrip().startswith(
+        ("{", "[")
+    )
     records = list(_json_records(path, text) if is_json else _table_records(path, text, columns))
     if not records:
         raise MinillmError(f"{path} holds no records")
@@ -71,16 +152,15 @@ def read_records(path: Path, columns: Sequence[str]) -> list[Record]:
 
 
 def _json_records(path: Path, text: str) -> Iterator[Record]:
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_Object)
     start, end = 0, len(text.rstrip())
     line, counted = 1, 0
     try:
         if text.lstrip().startswith("["):
-            decoder.decode(text)  # Check the array as a whole, then walk it for each item's line.
+            _DECODER.decode(text)  # Check the array as a whole, then walk it for each item's line.
             start, end = text.index("[") + 1, end - 1
         while (start := _skip_separators(text, start)) < end:
             line, counted = line + text.count("\n", counted, start), start
-            value, start = decoder.raw_decode(text, start)
+            value, start = _DECODER.raw_decode(text, start)
             if not isinstance(value, _Object):
                 raise _error(path, line, "expected a JSON object")
             yield _record(path, line, value.pairs)
@@ -89,6 +169,16 @@ def _json_records(path: Path, text: str) -> Iterator[Record]:
         raise _error(path, error.lineno, f"not valid JSON ({error.msg.removesuffix(' at')}){began}") from None
     except RecursionError:
         raise _error(path, line, "the JSON is nested too deeply") from None
+
+
+def _unfolded(value: Any) -> Any:
+    """A table's cell holds a list or a record as JSON, or as pandas writes one."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return _DECODER.decode(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return _DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+    return value
 
 
 def _skip_separators(text: str, start: int) -> int:
@@ -126,12 +216,12 @@ def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[
     raise MinillmError(f"{path} is not JSON, and as a table it has no column {' or '.join(missing)}")
 
 
-def _record(path: Path, line: int, pairs: Iterable[tuple[str, Any]]) -> Record:
+def _record(path: Path, line: int, pairs: Iterable[tuple[str, Any]], within: str = "") -> Record:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if (key := _key(name)) and fields.setdefault(key, value) != value:
-            raise _error(path, line, f"{key!r} is given twice")
-    return Record(path, line, fields)
+            raise _error(path, line, f"{within + key!r} is given twice")
+    return Record(path, line, fields, within)
 
 
 def _key(name: str) -> str:

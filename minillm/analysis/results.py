@@ -18,6 +18,7 @@ from minillm.errors import MinillmError
 from minillm.model import Transformer
 
 FORMAT_VERSION = 1
+JOURNALS = ".trials"  # the subfolder in which a sweep saves each trial as it ends
 _OWNER = "run.json"
 
 Run = dict[str, Any]  # what `describe_run` returns: equal for two runs only if they are the same experiment
@@ -59,10 +60,10 @@ def claim(folder: Path, run: Run, files: Sequence[str]) -> Iterator[None]:
         raise MinillmError(f"cannot use {folder} as the results folder: {error.strerror}") from None
     with held:
         owner = _owner(folder)
-        taken = [name for name in files if (folder / name).exists()]
+        taken = [name for name in (*files, JOURNALS) if (folder / name).exists()]
         if owner is None and (foreign := taken + [_OWNER] * (folder / _OWNER).exists()):
             raise MinillmError(f"{folder} already holds a {foreign[0]} that is not this run's: choose another --out")
-        if owner is not None and taken and (changed := _differences(owner, json.loads(json.dumps(run)))):
+        if owner is not None and taken and (changed := differences(owner, run)):
             raise MinillmError(
                 f"{folder} holds the results of a run with another {', '.join(changed)}: choose another --out"
             )
@@ -101,6 +102,7 @@ def _owner(folder: Path) -> Run | None:
     return run if isinstance(run, dict) and "model_fingerprint" in run else None
 
 
-def _differences(old: Run, new: Run) -> list[str]:
-    old, new = ({**run, **run["settings"], "settings": None} for run in (old, new))
+def differences(old: Run, new: Run) -> list[str]:
+    """The facts and settings in which two runs differ."""
+    old, new = (json.loads(json.dumps({**run, **run["settings"], "settings": None})) for run in (old, new))
     return [key for key in old | new if old.get(key) != new.get(key)]

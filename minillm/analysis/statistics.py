@@ -1,0 +1,70 @@
+"""How sure a mean is: seeded bootstrap intervals."""
+
+from collections.abc import Hashable, Sequence
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from minillm.errors import MinillmError
+
+N_RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    """Floats, or arrays in the shape of one observation."""
+
+    mean: Any
+    low: Any
+    high: Any
+
+
+def bootstrap(
+    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0, level: float = 0.95
+) -> Interval:
+    """The mean of `values` [observation, ...], with its interval. For a paired test, pass the differences.
+
+    Observations with the same label in `clusters` are resampled together, unless all have the same one.
+    """
+    observed = np.asarray(values, dtype=np.float64)
+    means = resampled_means(observed, clusters, seed=seed)
+    mean, tail = observed.mean(0), (1 - level) / 2
+    # A percentile interval of few units is too narrow (of three, "95%" covers 75%), so it is widened as Student's is.
+    n = max(_units(len(observed), clusters).max() + 1, 2)
+    widening = np.sqrt(n / (n - 1)) * _student_quantile(level, n - 1) / NormalDist().inv_cdf(1 - tail)
+    ends = mean + widening * (np.quantile(means, [tail, 1 - tail], axis=0) - mean)
+    low, high = ends.clip(observed.min(0), observed.max(0))
+    return Interval(mean, low, high) if mean.ndim else Interval(float(mean), float(low), float(high))
+
+
+def resampled_means(
+    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0
+) -> NDArray[np.float64]:
+    """[resample, ...], for the interval of a statistic that is a function of several means."""
+    observed = np.asarray(values, dtype=np.float64)
+    if not observed.size:
+        raise MinillmError("an interval needs at least one observation")
+    units = _units(len(observed), clusters)
+    sizes, rng = np.bincount(units), np.random.default_rng(seed)
+    sums = np.zeros((len(sizes), observed[0].size))
+    np.add.at(sums, units, observed.reshape(len(observed), -1))
+    draws = (np.bincount(rng.integers(len(sizes), size=len(sizes)), minlength=len(sizes)) for _ in range(N_RESAMPLES))
+    return np.reshape([counts @ sums / (counts @ sizes) for counts in draws], (-1, *observed.shape[1:]))
+
+
+def _units(count: int, clusters: Sequence[Hashable] | None) -> NDArray[np.int64]:
+    """The unit of resampling that each observation is in, numbered from 0."""
+    if clusters is None:
+        return np.arange(count)
+    if len(clusters) != count:
+        raise MinillmError(f"give a cluster for each of the {count} observations, not {len(clusters)}")
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(clusters))}
+    return np.array([numbers[label] for label in clusters]) if len(numbers) > 1 else np.arange(count)
+
+
+def _student_quantile(level: float, freedom: int) -> float:
+    """The t for which P(|T| < t) = level. With T = √freedom · tan θ, the density of θ is a power of its cosine."""
+    angles = np.linspace(0, np.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1))
+    return float(np.sqrt(freedom) * np.tan(np.interp(level * mass[-1], mass, angles[1:])))
