@@ -1,7 +1,9 @@
 """Guessing the next tokens by finding the latest ones earlier in the text. The model then checks the guess."""
 
-LONGEST_DRAFT = 15  # with the token before it, one vector of the CPU kernels
-LONGEST_MATCH = 8
+# The guess's length, by how many tokens matched. With the token before it, a guess fills the CPU kernels' blocks of
+# 4, 8 or 16 rows, and few lengths mean few graphs.
+DRAFT_LENGTHS = (0, 0, 3, 3, 3, 7, 7, 7, 15)
+LONGEST_MATCH = len(DRAFT_LENGTHS) - 1
 
 
 class Drafter:
@@ -18,9 +20,8 @@ class Drafter:
             if (found := text.rfind(text[-length:], 0, -1)) < 0:
                 break
             source, matched = found + length, length
-        count = min(limit, LONGEST_DRAFT, 3 * (matched - 1))
         # Going round covers a source so recent that the guess runs into itself.
-        return [ord(text[source + i % (len(text) - source)]) for i in range(count)]
+        return [ord(text[source + i % (len(text) - source)]) for i in range(min(limit, DRAFT_LENGTHS[matched]))]
 
     def learn(self, n_accepted: int) -> None:
-        self.shortest_match = 2 if n_accepted else min(self.shortest_match + 1, LONGEST_MATCH // 2)
+        self.shortest_match = max(2, min(self.shortest_match + 1 - n_accepted, LONGEST_MATCH))

@@ -28,7 +28,8 @@ def tree():
     return Layout.of(segments, np.r_[228, 220:225, 159:180, 0, 126:129])
 
 
-def inputs(back_end, layout, n_heads=4, n_kv_heads=2, head_size=16, scale=1.0):
+def inputs(back_end, layout, n_heads=4, n_kv_heads=2, head_size=None, scale=1.0):
+    head_size = head_size or (64 if back_end.ops.__name__.endswith("cpu") else 16)  # 64 reaches both CPU paths
     n_slots = int((layout.segments[:, 2] + layout.segments[:, 4]).max())
     keys, values = back_end.random(2, n_kv_heads, n_slots, head_size).fill_(torch.nan)
     for _, _, slot, _, length in layout.segments:
@@ -77,7 +78,7 @@ def test_prompt_rows(back_end, length, top_k):
     check(back_end, *inputs(back_end, layout), layout, top_k=top_k)
 
 
-@pytest.mark.parametrize(("n_keys", "n_rows"), [(2, 1), (127, 1), (1500, 1), (1111, 7), (200, 50)])
+@pytest.mark.parametrize(("n_keys", "n_rows"), [(2, 1), (127, 1), (600, 3), (1500, 1), (1111, 7), (200, 50)])
 def test_rows_after_a_cached_prefix(back_end, n_keys, n_rows):
     layout = one_sequence(n_keys, n_rows)
     check(back_end, *inputs(back_end, layout), layout)
@@ -103,7 +104,7 @@ def test_rows_that_see_nothing(back_end):
 def test_ties_take_the_lowest_index(back_end, layout):
     q, keys, values = inputs(back_end, layout)
     # Small whole numbers make every score exact, and most of them tied.
-    check(back_end, q.sign(), keys.sign() * (torch.arange(16, device=q.device) < 2), values, layout, top_k=8)
+    check(back_end, q.sign(), keys.sign() * (torch.arange(q.shape[-1], device=q.device) < 2), values, layout, top_k=8)
 
 
 def test_products_past_the_range_of_float16(back_end):

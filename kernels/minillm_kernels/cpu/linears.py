@@ -11,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from minillm_kernels.contract import Activation
-from minillm_kernels.cpu import activations, simd
+from minillm_kernels.cpu import activations, simd, thin
 from minillm_kernels.cpu.compiler import (
     FORMATS,
     address,
@@ -25,7 +25,8 @@ from minillm_kernels.cpu.compiler import (
 from minillm_kernels.cpu.primitives import LANES, Pointer
 from minillm_kernels.cpu.tile import TILE_LANES, TILE_ROWS, ceil_div, multiply_tile, operand, transpose, whole_vectors
 
-FEW_TOKENS = 3  # up to here, dot products along the weights beat a tile of mostly empty lanes
+FEW_TOKENS = LANES  # up to here, dot products along the weights beat a tile
+LONGEST_SUM = 192  # steps: a longer running sum rounds more, and its tokens would not stay in the first cache
 STRIPS_PER_TASK = 8
 STRIP = LANES * TILE_LANES
 
@@ -91,7 +92,7 @@ def _multiply(stored: str, operands: str) -> Callable[..., None]:
     ) -> None:
         n_tiles = ceil_div(n_tokens, TILE_LANES) if n_tokens > FEW_TOKENS else 0
         line = whole_vectors(n_steps)
-        own_size = 3 * STRIP + TILE_ROWS * line
+        own_size = 3 * STRIP + LANES * line
         memory, counter, start = workspace(1, n_threads * own_size + n_tiles * line * TILE_LANES)
         packed = start + 4 * n_threads * own_size
         if n_tiles == 1:
@@ -145,7 +146,7 @@ def _work(p: Product, counter: Pointer, own: Pointer, n_threads: int) -> None:
                 if p.n_tokens > FEW_TOKENS:
                     _tile_strip(p, weight, token, n_tokens, n_columns, sums, own + 2 * STRIP)
                 else:
-                    _dot_strip(p, weight, n_columns, sums)
+                    thin.dots(weight, n_columns, p.x, p.n_tokens, p.n_steps, sums, LANES)
             _write_strip(p, own, token, n_tokens, column, n_columns)
 
 
@@ -154,29 +155,16 @@ def _tile_strip(
     p: Product, weight: Pointer, token: int, n_tokens: int, n_columns: int, sums: Pointer, spare: Pointer
 ) -> None:
     lanes, n_vectors = p.packed + token * whole_vectors(p.n_steps), ceil_div(n_tokens, LANES)
-    for row in range(0, n_columns, TILE_ROWS):
-        source, n_rows = weight + row * p.n_steps, min(n_columns - row, TILE_ROWS)
-        rows, ahead = (
-            operand(source, n_rows * p.n_steps, spare + STRIP),
-            simd.as_operand(source, source + LANES * p.n_steps),
-        )
-        multiply_tile(rows, p.n_steps, 1, n_rows, lanes, n_vectors, p.n_steps, spare + row * TILE_LANES, False, ahead)
+    run = ceil_div(p.n_steps, ceil_div(p.n_steps, LONGEST_SUM))
+    rows = operand(weight, n_columns * p.n_steps, spare + STRIP)
+    ahead = simd.as_operand(weight, weight + LANES * p.n_steps)
+    for step in range(0, p.n_steps, run):
+        n_steps, part = min(p.n_steps - step, run), lanes + step * TILE_LANES
+        for row in range(0, n_columns, TILE_ROWS):
+            corner, target = rows + (row * p.n_steps + step), spare + row * TILE_LANES
+            multiply_tile(corner, p.n_steps, 1, n_columns - row, part, n_vectors, n_steps, target, step > 0, ahead)
+            ahead += TILE_ROWS * n_steps
     transpose(spare, TILE_LANES, n_columns, n_vectors * LANES, sums, LANES)
-
-
-@routine
-def _dot_strip(p: Product, weight: Pointer, n_columns: int, sums: Pointer) -> None:
-    whole, rest = p.n_steps // LANES * LANES, p.n_steps % LANES
-    for column in range(n_columns):
-        row = weight + column * p.n_steps
-        for token in range(p.n_tokens):
-            x, running = p.x + token * p.n_steps, simd.full(0.0)
-            for i in range(0, whole, LANES):
-                simd.prefetch(row + i + 1024)
-                running = simd.add_product(row, running, simd.load(row + i), simd.load(x + i))
-            if rest:
-                running = simd.add_product(row, running, simd.load(row + whole, rest), simd.load(x + whole, rest))
-            simd.write(sums + token * LANES + column, simd.total(running))
 
 
 @routine

@@ -5,7 +5,8 @@ two bfloat16 values in a lane, which processors with AVX512-BF16 multiply at twi
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -52,8 +53,13 @@ class Address(NamedTuple):
     value: Value
     format: str
 
-    def plus(self, builder: Builder, offset: Value) -> "Address":
-        return Address(builder.gep(self.value, [I64(offset) if isinstance(offset, int) else offset]), self.format)
+    @property
+    def is_narrow(self) -> bool:
+        return ELEMENTS[self.format] is I16
+
+    def plus(self, builder: Builder, count: Value, stride: Value = None) -> "Address":
+        count = I64(count) if isinstance(count, int) else count
+        return Address(builder.gep(self.value, [count if stride is None else builder.mul(count, stride)]), self.format)
 
 
 def primitive(result: Any, *operators: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -95,6 +101,17 @@ def primitive(result: Any, *operators: Any) -> Callable[[Callable[..., Value]], 
 def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@contextmanager
+def rolled_loop(builder: Builder, count: Value) -> Iterator[Value]:
+    """Count from 0. LLVM may not unroll this loop: it would give each copy's addresses a register, and run out."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        body = builder.block
+    note = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    note.operands = note, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    body.terminator.set_metadata("llvm.loop", note)
 
 
 def shuffle(builder: Builder, first: Value, second: Value, order: list[int]) -> Value:

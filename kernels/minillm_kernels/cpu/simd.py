@@ -14,7 +14,6 @@ from minillm_kernels.cpu.primitives import (
     F32,
     FLOATS,
     I8,
-    I16,
     I32,
     I64,
     INTS,
@@ -56,7 +55,7 @@ def as_operand(builder: Builder, like: Address, source: Address) -> Value:
 
 @primitive(types.boolean)
 def is_narrow(builder: Builder, source: Address) -> Value:
-    return cgutils.true_bit if ELEMENTS[source.format] == I16 else cgutils.false_bit
+    return cgutils.true_bit if source.is_narrow else cgutils.false_bit
 
 
 @primitive(types.boolean)
@@ -232,8 +231,17 @@ def any_lane(builder: Builder, mask: Value) -> Value:
 
 @primitive(types.float32)
 def total(builder: Builder, x: Value) -> Value:
+    return _across_lanes(builder, x, _add)
+
+
+@primitive(types.float32)
+def highest(builder: Builder, x: Value) -> Value:
+    return _across_lanes(builder, x, maximum)
+
+
+def _across_lanes(builder: Builder, x: Value, join: Callable[[Builder, Value, Value], Value]) -> Value:
     for step in range(1, LANES.bit_length()):
-        x = builder.fadd(x, shuffle(builder, x, x, [lane ^ (LANES >> step) for lane in range(LANES)]))
+        x = join(builder, x, shuffle(builder, x, x, [lane ^ (LANES >> step) for lane in range(LANES)]))
     return builder.extract_element(x, I32(0))
 
 
@@ -273,9 +281,9 @@ _SAMPLES = np.cos(np.linspace(0, np.pi, 64)) / 2
 
 @primitive(types.void)
 def transpose_square(builder: Builder, source: Address, stride: Value, target: Address, target_stride: Value) -> None:
-    rows = [load(builder, source.plus(builder, builder.mul(stride, I64(row)))) for row in range(LANES)]
+    rows = [load(builder, source.plus(builder, row, stride)) for row in range(LANES)]
     for _ in range(LANES.bit_length() - 1):
         halves = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
         rows = [shuffle(builder, a, b, order) for a, b in halves for order in (_ZIPPED[:LANES], _ZIPPED[LANES:])]
     for index, row in enumerate(rows):
-        store(builder, target.plus(builder, builder.mul(target_stride, I64(index))), row)
+        store(builder, target.plus(builder, index, target_stride), row)

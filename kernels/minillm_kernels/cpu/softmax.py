@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minillm_kernels.cpu import simd
 from minillm_kernels.cpu.compiler import routine
-from minillm_kernels.cpu.primitives import Pointer, Vector
+from minillm_kernels.cpu.primitives import LANES, Pointer, Vector
 from minillm_kernels.cpu.tile import TILE_LANES, whole_vectors
 
 LOWEST = -3e38  # a finite start for the maximum, so that a hidden key's -inf minus it is still -inf
@@ -81,6 +81,39 @@ def weigh(state: State, lane: int, scores: Pointer, first_key: int, n_keys: int)
             simd.store(scores + key * TILE_LANES, even)
             simd.store(scores + (key + 1) * TILE_LANES, odd)
     simd.store(state.total + lane, simd.load(state.total + lane) + total)
+
+
+@routine
+def weigh_one(state: State, lane: int, scores: Pointer, first_key: int, n_keys: int) -> None:
+    """As `weigh`, for one lane whose scores lie side by side, with room for a vector after them."""
+    simd.store(scores + n_keys, -math.inf)
+    bests, vector = simd.full(LOWEST), lane // LANES * LANES
+    for key in range(0, n_keys, LANES):
+        bests = simd.maximum(simd.load(scores + key), bests)
+    best = simd.highest(bests)
+
+    last_place = state.top_scores + ((state.top_k - 1) * TILE_LANES + lane)
+    for start in range(0, n_keys if state.top_k and best > simd.read(last_place) else 0, LANES):
+        if simd.any_lane(simd.load(scores + start) > simd.read(last_place)):
+            for key in range(start, start + LANES):
+                score = simd.read(scores + key)
+                if score > simd.read(last_place):
+                    _rank(state, vector, _alone(score, lane), simd.full(float(first_key + key)))
+
+    _raise_highest(state, vector, _alone(best, lane))
+    highest, total = simd.read(state.highest + lane), simd.full(0.0)
+    for key in range(0, n_keys, LANES):
+        weights = simd.exp2((simd.load(scores + key) - highest) * state.to_log2)
+        simd.store(scores + key, weights)
+        total += weights
+    simd.write(state.total + lane, simd.read(state.total + lane) + simd.total(total))
+
+
+@routine
+def _alone(score: float, lane: int) -> Vector:
+    """A score in one lane, and nothing in the others."""
+    up_to = simd.where(simd.first_lanes(lane % LANES + 1), score, -math.inf)
+    return simd.where(simd.first_lanes(lane % LANES), -math.inf, up_to)
 
 
 @routine

@@ -50,11 +50,7 @@ def _tile(
     accumulate: Value,
     ahead: Address,
 ) -> None:
-    def start_of(row: int) -> Address:
-        existing = builder.select(builder.icmp_signed(">", n_rows, I64(row)), I64(row), builder.sub(n_rows, I64(1)))
-        return rows.plus(builder, builder.mul(existing, row_stride))
-
-    starts = [start_of(row) for row in range(TILE_ROWS)]
+    starts = clamped_rows(builder, rows, row_stride, n_rows, TILE_ROWS)
     for width in range(1, TILE_VECTORS + 1):
         with builder.if_then(builder.icmp_signed("==", n_vectors, I64(width))):
             places = {
@@ -62,8 +58,8 @@ def _tile(
             }
             running = {cell: cgutils.alloca_once_value(builder, FLOATS(0.0)) for cell in places}
             with cgutils.for_range(builder, n_steps) as step:
-                simd.prefetch(builder, ahead.plus(builder, builder.mul(step.index, I64(TILE_ROWS))))
-                line = lanes.plus(builder, builder.mul(step.index, I64(TILE_LANES)))
+                simd.prefetch(builder, ahead.plus(builder, TILE_ROWS, step.index))
+                line = lanes.plus(builder, TILE_LANES, step.index)
                 vectors = [simd.load(builder, line.plus(builder, v * LANES)) for v in range(width)]
                 offset = builder.mul(step.index, step_stride)
                 for r, start in enumerate(starts):
@@ -76,6 +72,13 @@ def _tile(
                     builder.store(builder.fadd(builder.load(running[cell]), simd.load(builder, place)), running[cell])
             for cell, place in places.items():
                 simd.store(builder, place, builder.load(running[cell]))
+
+
+def clamped_rows(builder: Builder, first: Address, stride: Value, n_rows: Value, count: int) -> list[Address]:
+    """Where `count` rows start. Those from `n_rows` on repeat the last one."""
+    last = builder.sub(n_rows, I64(1))
+    rows = [builder.select(builder.icmp_signed("<", last, I64(row)), last, I64(row)) for row in range(count)]
+    return [first.plus(builder, row, stride) for row in rows]
 
 
 @routine
