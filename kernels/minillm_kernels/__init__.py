@@ -2,7 +2,7 @@
 
 Each op has a torch reference, a Numba kernel (cpu/) and a Triton kernel (cuda/), chosen here by device.
 
-Shapes: T token rows, W width, H query heads, G KV heads, D head size, S cache slots, K of top-k.
+Shapes: T token rows, W width, H query heads, G KV heads, D head size, S cache slots, K of top-k, V vectors.
 Dtypes: whatever feeds a matrix product is in the weights' dtype. Sums, scores and the residual stream are float32.
 """
 
@@ -32,6 +32,7 @@ __all__ = [
     "linear",
     "norm",
     "rotate_and_store",
+    "spread",
 ]
 
 
@@ -43,6 +44,7 @@ class _Reference:
     activated_linear = staticmethod(reference.activated_linear)
     rotate_and_store = staticmethod(reference.rotate_and_store)
     attention = staticmethod(reference.attention)
+    spread = staticmethod(reference.spread)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -79,6 +81,17 @@ def attention(
     return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k)
 
 
+def spread(
+    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None = None
+) -> Tensor:
+    """Float32 vectors [V, T] times one sequence's causal attention [T, T], the mean over heads, without building it.
+
+    q: [T, H, D]. keys: [G, T, D]. log_sum_exp: [T, H], as `attention` gave it. Weights under 2 ** -100 may count as 0.
+    """
+    back_end = _Reference if needs_gradient(vectors, q, keys, log_sum_exp) else _back_end(q)
+    return back_end.spread(vectors, q, keys, log_sum_exp, scale, window)
+
+
 def capture(compute: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], None]]:
     """Run `compute`. Return its result, and a function that does the same work again, on the same memory, without
     the Python. `compute` must be safe to repeat, and must have run before with the same shapes."""
@@ -89,11 +102,11 @@ def capture(compute: Callable[[], Tensor], device: torch.device) -> tuple[Tensor
 
 def _back_end(x: Tensor, *others: Tensor | None) -> type[_Reference]:
     if needs_gradient(x, *others):
-        return _Reference
+        return _kernels("cpu.backward") if x.is_cpu else _Reference
     return _kernels("cpu") if x.is_cpu else _kernels("cuda") if x.is_cuda else _Reference
 
 
 @cache
-def _kernels(device_type: str) -> type[_Reference]:
+def _kernels(package: str) -> type[_Reference]:
     # Numba and Triton are slow to import, and a machine needs only one of them.
-    return cast(type[_Reference], import_module(f"minillm_kernels.{device_type}"))
+    return cast(type[_Reference], import_module(f"minillm_kernels.{package}"))

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minillm_kernels.contract import Activation, Attended, Layout
+from minillm_kernels.contract import Activation, Attended, Layout, Segment
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -29,11 +30,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
-    y = linear(x, weight, bias)
+    return activate(linear(x, weight, bias), activation, gated).to(x.dtype)
+
+
+def activate(y: Tensor, activation: Activation, gated: bool) -> Tensor:
     if not gated:
-        return ACTIVATIONS[activation](y).to(x.dtype)
+        return ACTIVATIONS[activation](y)
     gate, up = y.chunk(2, dim=-1)
-    return (ACTIVATIONS[activation](gate) * up).to(x.dtype)
+    return ACTIVATIONS[activation](gate) * up
 
 
 def rotate_and_store(qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
@@ -74,13 +78,22 @@ def attention_rows(
     return result
 
 
+def spread(vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None) -> Tensor:
+    result = torch.zeros_like(vectors)
+    whole = Layout.of([Segment(0, len(q), 0, 0, len(q))], np.arange(len(q)))
+    for rows, slots, _, visible in _row_blocks(whole, window, q.device):
+        logs = _scores(q[rows], keys[:, slots], scale) - log_sum_exp[rows, :, None]
+        result[:, slots] += vectors[:, rows] @ logs.masked_fill(~visible[:, None], -torch.inf).exp().mean(1)
+    return result
+
+
 def _row_blocks(
     layout: Layout, window: int | None, device: torch.device
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Yield some rows, the slots that they read, those slots' key indices, and [row, slot]: who sees what."""
     segments = torch.from_numpy(layout.segments).long()
     for start in range(0, len(layout.own_keys), ROWS_AT_ONCE):
-        own = torch.from_numpy(layout.own_keys[start : start + ROWS_AT_ONCE])[:, None]
+        own = torch.from_numpy(layout.own_keys[start : start + ROWS_AT_ONCE]).long()[:, None]
         row = torch.arange(start, start + len(own))[:, None]
         near = segments[(segments[:, 0] < start + len(own)) & (segments[:, 1] > start)]
         lengths = near[:, 4].minimum(own.max() + 1 - near[:, 3]).clamp(min=0)

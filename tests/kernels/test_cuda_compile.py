@@ -33,6 +33,7 @@ ATTENTION = [  # model, dtype, rows, top_k
     ("phi3", "bfloat16", 4096, 0),
     ("llama", "float32", 4096, 4),
 ]
+SPREAD = [("llama", "bfloat16"), ("smollm2", "float16"), ("llama", "float32")]
 
 
 def meta(*shape, dtype):
@@ -44,6 +45,13 @@ def run_attention(ops, model, dtype, n_rows, top_k, n_keys=32768):
     layout = Layout.of([Segment(0, n_rows, 0, 0, n_keys)], np.arange(n_keys - n_rows, n_keys))
     cache = meta(n_kv_heads, n_keys, head_size, dtype=dtype)
     ops.attention(meta(n_rows, n_heads, head_size, dtype=dtype), cache, cache, layout, 0.1, None, top_k)
+
+
+def run_spread(ops, model, dtype, n_vectors=32, n_rows=4128):
+    (n_heads, n_kv_heads, head_size), dtype = MODELS[model], getattr(torch, dtype)
+    q, keys = meta(n_rows, n_heads, head_size, dtype=dtype), meta(n_kv_heads, n_rows, head_size, dtype=dtype)
+    full = partial(meta, dtype=torch.float32)
+    ops.spread(full(n_vectors, n_rows), q, keys, full(n_rows, n_heads), 0.1, None)
 
 
 def run_layers(ops, n_rows=1, n_slots=32768):
@@ -66,6 +74,7 @@ def run_other_lengths(ops):
     for n_rows, n_keys in [(1, 1), (3, 1001), (4, 131072), (16, 1040), (33, 47), (1024, 1024)]:
         run_attention(ops, "llama", "bfloat16", n_rows, 3, n_keys)
         run_layers(ops, n_rows, n_keys)
+        run_spread(ops, "llama", "bfloat16", n_rows, n_keys)
 
 
 def resources(kernel):
@@ -110,6 +119,8 @@ def compile_all(capability, attention_cases):
     for case in attention_cases:
         run_attention(cuda, *case)
     if attention_cases is ATTENTION:
+        for case in SPREAD:
+            run_spread(cuda, *case)
         case = "layers"
         run_layers(cuda)
         case = "other lengths"
@@ -125,7 +136,7 @@ def card(request):
 
 def test_every_kernel_fits_the_card(card):
     names = {kernel["kernel"] for kernel in card.kernels}
-    assert names == {"attend_tile", "merge_splits", "_norm", "_activate", "_rotate_and_store"}
+    assert names == {"attend_tile", "merge_splits", "spread_keys", "_norm", "_activate", "_rotate_and_store"}
     assert [kernel for kernel in card.kernels if kernel["shared"] > SHARED_MEMORY[card.capability]] == []
     assert [kernel for kernel in card.kernels if kernel["registers"] * kernel["threads"] > 65536] == []
 

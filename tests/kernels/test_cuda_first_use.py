@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from minillm_kernels import cuda
-from minillm_kernels.cuda import KernelMismatchError, first_use, layers, plan
+from minillm_kernels.cuda import KernelMismatchError, first_use, layers, plan, spreading
 from tests.kernels.test_attention import one_sequence
 
 pytestmark = pytest.mark.parametrize(("back_end", "dtype"), [("cuda", torch.float16)], indirect=True)
@@ -23,11 +23,12 @@ def use(back_end, op, top_k=2):
             torch.arange(2, device=back_end.device),
         ),
         "attention": (random(1, 2, 8), *random(2, 1, 9, 8), one_sequence(6, 1), 0.3, None, top_k),
+        "spread": (random(2, 5, **full), random(5, 2, 8), random(1, 5, 8), random(5, 2, **full), 0.3, None),
     }
     return lambda: getattr(cuda, op)(*arguments[op])
 
 
-OPS = ["norm", "linear", "activated_linear", "rotate_and_store", "attention"]
+OPS = ["norm", "linear", "activated_linear", "rotate_and_store", "spread", "attention"]
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +54,9 @@ def test_a_sound_kernel_is_checked_once_and_draws_no_random_number(back_end, mon
 
 @pytest.mark.parametrize("op", OPS[:-1])
 def test_a_wrong_kernel_is_refused_every_time(back_end, monkeypatch, op):
-    sound = getattr(layers, op)
-    monkeypatch.setattr(layers, op, lambda *arguments: sound(*arguments) * 1.01)
+    home = spreading if op == "spread" else layers
+    sound = getattr(home, op)
+    monkeypatch.setattr(home, op, lambda *arguments: sound(*arguments) * 1.01)
     for _ in range(2):
         with pytest.raises(KernelMismatchError, match=f"{op} .* is wrong"):
             use(back_end, op)()
@@ -114,6 +116,8 @@ def test_arguments_that_would_reach_outside_a_tensor_are_refused(back_end):
         (cuda.attention, random(1, 3, 8), cache, cache, layout, 1.0, None, 0),
         (cuda.attention, random(1, 2, 8), cache, cache[:, :5], layout, 1.0, None, 0),
         (cuda.attention, random(1, 2, 8), cache, cache, layout, 1.0, None, 65),
+        (cuda.spread, random(1, 8).float(), random(9, 2, 8), cache, random(9, 2).float(), 1.0, None),
+        (cuda.spread, random(1, 9).float(), random(9, 2, 8), cache, random(9, 1).float(), 1.0, None),
     ]:
         with pytest.raises(ValueError, match="GPU kernels need"):
             op(*arguments)

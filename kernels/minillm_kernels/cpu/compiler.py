@@ -22,7 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 FORMATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 # Numba notices a change to a kernel's own file, but not to the files that it calls into.
-SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()
 # prange's counters and addresses are unsigned, and Numba makes a float of unsigned plus signed.
 signed = cast(Callable[[int], int], np.int64)
 

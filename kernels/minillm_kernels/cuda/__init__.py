@@ -7,13 +7,22 @@ import torch
 from torch import Tensor
 
 from minillm_kernels.contract import MAX_TOP_K, Activation, Attended, Layout, needs_gradient
-from minillm_kernels.cuda import first_use, layers
+from minillm_kernels.cuda import first_use, layers, spreading
 from minillm_kernels.cuda.attend import attend, kept_for
 from minillm_kernels.cuda.first_use import KernelMismatchError
 from minillm_kernels.cuda.graph import capture
 from minillm_kernels.cuda.plan import NO_WINDOW, Plan, Problem, Tiling
 
-__all__ = ["KernelMismatchError", "activated_linear", "attention", "capture", "linear", "norm", "rotate_and_store"]
+__all__ = [
+    "KernelMismatchError",
+    "activated_linear",
+    "attention",
+    "capture",
+    "linear",
+    "norm",
+    "rotate_and_store",
+    "spread",
+]
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
@@ -52,7 +61,7 @@ def attention(
 ) -> Attended:
     (n_rows, n_heads, head_size), (n_kv_heads, n_slots, _) = q.shape, keys.shape
     _require_cache(keys, values, head_size)
-    _require(n_heads % n_kv_heads == 0 and q.dtype == keys.dtype, "queries in whole groups and in the cache's dtype")
+    _require_groups(q, keys)
     _require(scale > 0 and 0 <= top_k <= MAX_TOP_K, f"a positive scale and top_k from 0 to {MAX_TOP_K}")
     group, window = n_heads // n_kv_heads, NO_WINDOW if window is None else min(window, NO_WINDOW)
     tiling = Tiling.of(q.device, n_rows * group, head_size, q.dtype)
@@ -62,6 +71,19 @@ def attention(
         if problem not in layout.plans:
             layout.plans[problem] = Plan(problem, layout)
         return attend(q, keys, values, layout.plans[problem], scale, top_k)
+
+
+def spread(vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None) -> Tensor:
+    n_rows, n_heads, head_size = q.shape
+    _require(
+        keys.shape[1:] == (n_rows, head_size) and vectors.shape[1:] == (n_rows,), "a key and a column for each row"
+    )
+    _require_groups(q, keys)
+    _require(log_sum_exp.shape == (n_rows, n_heads), "a log-sum-exp for each query")
+    _require(vectors.dtype == log_sum_exp.dtype == torch.float32, "vectors and log-sum-exp in float32")
+    with _device_of(q, vectors, keys, log_sum_exp):
+        first_use.once(first_use.spread, q.device, q.dtype, head_size)
+        return spreading.spread(vectors, q, keys, log_sum_exp, scale, window)
 
 
 def _device_of(x: Tensor, *others: Tensor | None) -> torch.cuda.device_of:
@@ -75,6 +97,10 @@ def _require_cache(keys: Tensor, values: Tensor, head_size: int) -> None:
     _require(
         alike and keys.shape[-1] == head_size, "keys and values of one shape and dtype, with the queries' head size"
     )
+
+
+def _require_groups(q: Tensor, keys: Tensor) -> None:
+    _require(q.shape[1] % len(keys) == 0 and q.dtype == keys.dtype, "queries in whole groups and in the cache's dtype")
 
 
 def _require(condition: bool, what: str) -> None:

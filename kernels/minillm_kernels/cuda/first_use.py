@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minillm_kernels import reference
 from minillm_kernels.contract import Activation, Layout, Segment
-from minillm_kernels.cuda import layers
+from minillm_kernels.cuda import layers, spreading
 from minillm_kernels.cuda.attend import attend
 from minillm_kernels.cuda.plan import NO_WINDOW, Plan, Problem, Tiling, refuse_in_capture
 
@@ -108,6 +108,18 @@ def attention(inputs: _Inputs, dtype: torch.dtype, head_size: int, tiling: Tilin
             _compare(name, ours, theirs)
         if top_k and not torch.equal(got.output, attend(q, keys, values, plan, scale, 0).output):
             raise _Difference("watching changes its output")
+
+
+def spread(inputs: _Inputs, dtype: torch.dtype, head_size: int) -> None:
+    """More keys and more vectors than one program takes, with and without a window."""
+    n_rows, scale = spreading.KEYS + 19, head_size**-0.5
+    q, keys = inputs.coarse(dtype, n_rows, 4, head_size), inputs.coarse(dtype, 2, n_rows, head_size)
+    vectors = inputs.real(torch.float32, spreading.VECTORS + 3, n_rows).abs()
+    layout = Layout.of([Segment(0, n_rows, 0, 0, n_rows)], np.arange(n_rows))
+    for window in (None, 9):
+        attended = reference.attention(_exact(q), _exact(keys), _exact(keys), layout, scale, window, 0)
+        log_sum_exp = attended.log_sum_exp.to(inputs.device)
+        _compare_op(spreading.spread, reference.spread, vectors, q, keys, log_sum_exp, scale, window)
 
 
 def _compare_op(op: Callable[..., Tensor], reference_op: Callable[..., Tensor], *arguments: Any) -> None:

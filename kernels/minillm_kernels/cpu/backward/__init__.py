@@ -1,0 +1,106 @@
+"""The CPU's ops where a gradient flows through frozen weights: the usual kernels forward, and their own backward.
+
+Any other gradient is left to the reference.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+from minillm_kernels import cpu, reference
+from minillm_kernels.contract import Activation, Attended, Layout, needs_gradient
+from minillm_kernels.cpu.backward import attend, linears, rowwise
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return (reference.norm if needs_gradient(weight, bias) else _Norm.apply)(x, weight, bias, eps)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (reference.linear if needs_gradient(weight, bias) else _Linear.apply)(x, weight, bias)
+
+
+def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
+    return reference.activate(linear(x, weight, bias), activation, gated).to(x.dtype)
+
+
+def rotate_and_store(qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+    if needs_gradient(keys, values):
+        return reference.rotate_and_store(qkv, turns, keys, values, slots)
+    q: Tensor = _Rotate.apply(qkv, turns, keys, values, slots)[0]
+    return q
+
+
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+) -> Attended:
+    if top_k:
+        return reference.attention(q, keys, values, layout, scale, window, top_k)
+    output, log_sum_exp = _Attention.apply(q, keys, values, layout, scale, window)
+    return Attended(output, log_sum_exp, None, None)
+
+
+class _Norm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.options = bias is not None, eps
+        return cpu.norm(x, weight, bias, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return rowwise.norm(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), None, None, None
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return cpu.linear(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return linears.linear(gradient, *ctx.saved_tensors), None, None
+
+
+class _Rotate(Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, turns: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Any:
+        ctx.save_for_backward(turns, slots)
+        ctx.mark_dirty(keys, values)
+        return cpu.rotate_and_store(qkv, turns, keys, values, slots), keys, values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, q: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor | None, ...]:
+        turns, slots = ctx.saved_tensors
+        qkv = torch.cat([q, *(each.index_select(1, slots).transpose(0, 1) for each in (keys, values))], dim=1).float()
+        if half := turns.shape[-1]:
+            cos, sin = turns[:, :1], turns[:, 1:]
+            low, high = qkv[:, : -len(keys), :half], qkv[:, : -len(keys), half : 2 * half]
+            moved = low * sin
+            low.mul_(cos).addcmul_(high, sin)
+            high.mul_(cos).sub_(moved)
+        return qkv, None, None, None, None
+
+
+class _Attention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None
+    ) -> tuple[Tensor, Tensor]:
+        output, log_sum_exp, _, _ = cpu.attention(q, keys, values, layout, scale, window, 0)
+        ctx.save_for_backward(q, keys, values, output, log_sum_exp)
+        ctx.options = layout, scale, window
+        return output, log_sum_exp
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_output: Tensor, of_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
+        given = of_output.contiguous(), of_log_sum_exp.contiguous()
+        return *attend.attention(*given, *ctx.saved_tensors, *ctx.options), None, None, None

@@ -1,0 +1,64 @@
+"""The gradient of a norm's input."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from numba import prange
+from torch import Tensor
+
+from minillm_kernels.cpu import simd
+from minillm_kernels.cpu.compiler import FORMATS, address, kernel, routine, signed, thread_count
+from minillm_kernels.cpu.primitives import LANES, Pointer
+
+
+def norm(gradient: Tensor, x: Tensor, weight: Tensor, centred: bool, eps: float) -> Tensor:
+    out, width = torch.empty(x.shape, dtype=torch.float32), x.shape[-1]
+    thread_count()
+    _norm_back(FORMATS[weight.dtype])(
+        address(gradient, weight.dtype, *x.shape),
+        address(x, torch.float32, *x.shape),
+        address(weight, weight.dtype, width),
+        out.data_ptr(),
+        x.numel() // width,
+        width,
+        centred,
+        eps,
+    )
+    return out
+
+
+@kernel
+def _norm_back(stored: str) -> Callable[..., None]:
+    def norm_back(
+        gradient: int, x: int, weight: int, out: int, n_rows: int, width: int, centred: bool, eps: float
+    ) -> None:
+        for row in prange(n_rows):
+            start = signed(row) * width
+            given, result = simd.pointer(x, "float32") + start, simd.pointer(out, "float32") + start
+            _norm_row(
+                simd.pointer(gradient, stored) + start, given, simd.pointer(weight, stored), result, width, centred, eps
+            )
+
+    return norm_back
+
+
+@routine
+def _norm_row(
+    gradient: Pointer, x: Pointer, weight: Pointer, out: Pointer, width: int, centred: bool, eps: float
+) -> None:
+    sums, weighted_sums = simd.full(0.0), simd.full(0.0)
+    for i in range(0, width if centred else 0, LANES):
+        sums += simd.load(x + i, width - i)
+        weighted_sums += simd.load(gradient + i, width - i) * simd.load(weight + i, width - i)
+    mean, weighted_mean = simd.total(sums) / width, simd.total(weighted_sums) / width
+    squares, products = simd.full(0.0), simd.full(0.0)
+    for i in range(0, width, LANES):
+        y = simd.where(simd.first_lanes(width - i), simd.load(x + i, width - i) - mean, 0.0)
+        squares += y * y
+        products += y * simd.load(gradient + i, width - i) * simd.load(weight + i, width - i)
+    factor = 1 / math.sqrt(simd.total(squares) / width + eps)
+    along = simd.total(products) / width * factor * factor
+    for i in range(0, width, LANES):
+        weighted = simd.load(gradient + i, width - i) * simd.load(weight + i, width - i) - weighted_mean
+        simd.store(out + i, (weighted - (simd.load(x + i, width - i) - mean) * along) * factor, width - i)

@@ -1,0 +1,63 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Vectors times the heads' mean attention, which is rebuilt a block at a time from queries, keys and log-sum-exp.
+
+A program owns a block of keys for some of the vectors, so no sum is shared and every run gives the same bits.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from minillm_kernels.cuda.flash import LOG2_E
+
+KEYS, VECTORS = 64, 32
+
+
+def spread(vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None) -> Tensor:
+    (n_rows, n_heads, head_size), n_vectors = q.shape, len(vectors)
+    result = vectors.new_empty(n_vectors, n_rows)
+    wide = q.dtype == torch.float32 or head_size > 128  # These need more registers and shared memory.
+    spread_keys[triton.cdiv(n_rows, KEYS), triton.cdiv(n_vectors, VECTORS)](
+        *(vectors.contiguous(), q.contiguous(), keys.contiguous(), log_sum_exp.contiguous(), result),
+        *(float(scale), min(window or n_rows, n_rows), n_vectors, n_rows, n_heads, n_heads // len(keys)),
+        D=head_size,
+        PADDED_D=max(triton.next_power_of_2(head_size), 16),  # tl.dot needs 16
+        KEYS=KEYS,
+        QUERIES=16 if wide else 64,
+        VECTORS=VECTORS,
+        num_warps=8 if wide else 4,
+        num_stages=2,
+        maxnreg=255,
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["window", "n_vectors", "n_rows", "n_heads", "group"])
+def spread_keys(
+    vectors, q, keys, log_sum_exp, result,
+    scale, window, n_vectors, n_rows, n_heads, group,
+    D: tl.constexpr, PADDED_D: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, VECTORS: tl.constexpr,
+):  # fmt: skip
+    first_key, dim = tl.program_id(0) * KEYS, tl.arange(0, PADDED_D)[None, :]
+    key = first_key + tl.arange(0, KEYS)
+    vector = (tl.program_id(1) * VECTORS + tl.arange(0, VECTORS))[:, None]
+    sums = tl.zeros([VECTORS, KEYS], tl.float32)
+    for first_row in range(first_key, tl.minimum(first_key + KEYS - 1 + window, n_rows), QUERIES):
+        row = first_row + tl.arange(0, QUERIES)
+        real = row < n_rows
+        weights = tl.zeros([QUERIES, KEYS], tl.float32)
+        for head in range(n_heads):
+            query = row.to(tl.int64) * n_heads + head
+            slot = (head // group) * n_rows.to(tl.int64) + key
+            queries = tl.load(q + query[:, None] * D + dim, real[:, None] & (dim < D), 0.0)
+            block = tl.load(keys + slot[:, None] * D + dim, (key < n_rows)[:, None] & (dim < D), 0.0)
+            scores = tl.dot(queries, block.T, input_precision="ieee")
+            logs = tl.fma(scores, scale, -tl.load(log_sum_exp + query, real, 0.0)[:, None])
+            weights += tl.exp2(tl.minimum(logs, 1.0, tl.PropagateNan.ALL) * LOG2_E)  # A hidden key's might overflow.
+        distance = row[:, None] - key[None, :]
+        weights = tl.where((distance >= 0) & (distance < window), weights, 0.0)
+        given = tl.load(vectors + vector.to(tl.int64) * n_rows + row[None, :], (vector < n_vectors) & real[None, :], 0)
+        sums = tl.dot(given, weights, sums, input_precision="ieee")  # TF32 would keep three digits.
+    place = vector.to(tl.int64) * n_rows + key[None, :]
+    tl.store(result + place, sums / n_heads, (vector < n_vectors) & (key < n_rows)[None, :])
