@@ -4,20 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from minillm import analysis
+    from minillm import analysis, report
     from minillm.checkpoint import load, load_model, load_tokenizer, save
     from minillm.conversation import Conversation
     from minillm.decoding import Generation, Sampling, generate, generate_many, observe, stream
     from minillm.errors import MinillmError
-    from minillm.model import Cache, Watch, hooks
+    from minillm.model import Cache, Focus, SinkCache, Watch, hooks
 
 __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "Conversation",
+    "Focus",
     "Generation",
     "MinillmError",
     "Sampling",
+    "SinkCache",
     "Watch",
     "analysis",
     "generate",
@@ -27,6 +29,7 @@ __all__ = [
     "load_model",
     "load_tokenizer",
     "observe",
+    "report",
     "save",
     "stream",
 ]
@@ -34,8 +37,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes a second, which `minillm --help` should not pay.
-    if name == "analysis":
-        return import_module("minillm.analysis")
+    if name in ("analysis", "report"):
+        return import_module(f"minillm.{name}")
     if name in __all__:
         for home in ("errors", "model", "decoding", "checkpoint", "conversation"):
             if hasattr(module := import_module(f"minillm.{home}"), name):

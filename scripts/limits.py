@@ -71,6 +71,6 @@ def prefill_seconds(model: Transformer, length: int) -> float:
 
 
 def step_seconds(model: Transformer, depth: int) -> float:
-    read = [*model.layers.parameters(), (model.unembed or model.token_embed).weight]
+    read = [*model.layers.parameters(), model.unembedding]
     n_bytes = sum(parameter.nbytes for parameter in read) + depth * model.new_pool().slot_bytes
     return n_bytes / bytes_per_second(n_bytes)

@@ -3,7 +3,7 @@ import torch
 
 def assert_same_attention(got, expected):
     assert torch.equal(got.top_index, expected.top_index)
-    for name in ("top_weight", "mass", "rows"):
+    for name in ("top_weight", "mass", "rows", "contribution", "focus"):
         torch.testing.assert_close(getattr(got, name), getattr(expected, name), rtol=0, atol=2e-5)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def chunks(model: Transformer, feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
 def prefill(model: Transformer, feeds: Iterable[Feed], hooks: Sequence[Hook]) -> None:
     for chunk in chunks(model, feeds):
         batch = Batch(chunk, hooks)
-        if batch.has_hooks:
+        if batch.has_hooks or batch.recorder.tallies:
             model.run(batch)
         else:
             model.fill_cache(batch)
@@ -53,13 +54,14 @@ def decode(stepper: Stepper, replies: Sequence[Reply], hooks: Sequence[Hook]) ->
     batch = Batch(feeds, hooks)
     logits = stepper.logits(batch)
     batch.commit()
-    best, row = _argmax(logits), 0
-    for reply, feed, seen in zip(replies, feeds, batch.recorder.results(), strict=True):
+    best, row = argmax(logits), 0
+    watched = batch.recorder.results(partial(stepper.model.head_directions, best))
+    for reply, feed, seen in zip(replies, feeds, watched, strict=True):
         rows = slice(row, row := row + len(feed.ids))
         reply.accept(feed.ids, logits[rows], best[rows], seen)
 
 
-def _argmax(logits: Tensor) -> list[int]:
+def argmax(logits: Tensor) -> list[int]:
     # On a CPU, numpy's is ten times faster. Both take the lowest index on a tie.
     best: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
     return best

@@ -10,7 +10,9 @@ from torch import Tensor
 from minillm.decoding.drafts import Drafter
 from minillm.decoding.sampling import Sampler, Sampling, end_ids_of
 from minillm.errors import MinillmError
-from minillm.model import Cache, Feed, Seen, Transformer, Watch
+from minillm.model import Arranged, Cache, Feed, Seen, Transformer, Watch
+from minillm.model.documents import documents_of
+from minillm.model.focus import Tally
 from minillm.model.hooks import Hook
 
 Finish = Literal["end", "stop", "max_tokens", "context"]
@@ -53,7 +55,13 @@ class Rules:
         ids = token_list(prompt)
         self.model.config.check_tokens(ids)
         if watch:
-            watch.check(self.model.config, self.n_slots(ids))
+            watch.check(self.model.config, len(ids), self.n_slots(ids))
+        if documents := documents_of(ids):
+            documents.check(self.model.config, len(ids), self.n_slots(ids))
+            if watch and documents.shares is not None:
+                raise MinillmError("a Watch cannot read attention that is rescaled to documents' shares")
+            if watch and watch.focus and documents.isolates and watch.focus.queries.start < documents.edges[-1]:
+                raise MinillmError("a focus must look from after the documents where they are isolated")
         return ids
 
     def n_slots(self, prompt: list[int]) -> int:
@@ -63,9 +71,15 @@ class Rules:
 
 def token_list(ids: Iterable[int]) -> list[int]:
     try:
-        return list(map(operator.index, ids))
+        tokens = list(map(operator.index, ids))
     except TypeError:
         raise MinillmError("a prompt is a list of token ids, such as tokenizer.encode(text) or prompt.ids") from None
+    return Arranged(tokens, ids.documents) if isinstance(ids, Arranged) else tokens
+
+
+def shareable(prompt: list[int], watch: Watch | None) -> list[int]:
+    """The tokens that may come from another prompt's cache. Hooks and watches tell the rest apart."""
+    return prompt[: watch.focus.queries.start if watch and watch.focus else -1]
 
 
 class Reply:
@@ -74,10 +88,12 @@ class Reply:
     ) -> None:
         model = rules.model
         self.rules, self.index, self.prompt, self.cache, self.watch = rules, index, prompt, cache, watch
+        cache.arrange(documents_of(prompt))
         self.end_ids = end_ids_of(model) if rules.end_ids is None else rules.end_ids
         self.sampler = None if sampling.is_argmax else Sampler(sampling, prompt, model.config.vocab_size, model.device)
         drafting = rules.drafts and sampling.temperature == 0 and all(hook.pure for hook in rules.hooks)
         self.drafter = Drafter(prompt) if drafting else None
+        self.tally = Tally(model.config, watch.focus) if watch and watch.focus else None
         self.tokens: list[int] = []
         self.seen: list[Seen] = []
         self.finish: Finish | None = None
@@ -86,13 +102,17 @@ class Reply:
     def length(self) -> int:
         return len(self.prompt) + len(self.tokens)
 
+    @property
+    def is_full(self) -> bool:
+        return self.length > self.rules.model.config.context_limit
+
     def backlog(self) -> Feed:
         """The tokens before the latest that the cache lacks: the prompt, or everything after a change of RoPE table."""
         config, cache = self.rules.model.config, self.cache
         if self.tokens and config.rope and config.rope.restarts and config.rope_table(self.length) != cache.rope_table:
             cache.truncate(0)
         missing = (self.prompt + self.tokens)[len(cache) : -1] if len(cache) < self.length - 1 else []
-        return Feed(cache, missing, len(cache), self.length, len(self.prompt) - 1, self.index if self.tokens else -1)
+        return self._feed(missing, len(cache), self.index if self.tokens else -1, None)
 
     def next_feed(self, longest_draft: int) -> Feed:
         """The latest token, and a guess at those after it."""
@@ -103,7 +123,11 @@ class Reply:
             while config.rope_table(self.length + len(draft)) != config.rope_table(self.length):
                 draft.pop()
         ids = [(self.tokens or self.prompt)[-1], *draft]
-        return Feed(self.cache, ids, self.length - 1, self.length, len(self.prompt) - 1, self.index, self.watch)
+        return self._feed(ids, self.length - 1, self.index, self.watch)
+
+    def _feed(self, ids: list[int], start: int, index: int, watch: Watch | None) -> Feed:
+        tally = None if self.tokens else self.tally  # A change of RoPE table feeds the prompt a second time.
+        return Feed(self.cache, ids, start, self.length, len(self.prompt) - 1, index, watch, tally)
 
     def accept(self, fed: list[int], logits: Tensor, best: list[int], seen: Seen | None) -> None:
         """Take a token from each row, for as long as the rows were fed what step-by-step decoding would feed them."""
@@ -128,8 +152,9 @@ class Reply:
             return "stop"
         if len(self.tokens) == self.rules.max_tokens:
             return "max_tokens"
-        return "context" if self.length > self.rules.model.config.context_limit else None
+        return "context" if self.is_full else None
 
     def result(self) -> Generation:
         assert self.finish
-        return Generation(self.tokens, Seen.join(self.seen, self.length - 1) if self.watch else None, self.finish)
+        attention = Seen.join(self.seen, self.length - 1, self.tally) if self.watch else None
+        return Generation(self.tokens, attention, self.finish)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from minillm.decoding.graphs import Stepper
 from minillm.decoding.passes import decode
-from minillm.decoding.reply import DEFAULT_MAX_TOKENS, Generation, Reply, Rules, Stop
+from minillm.decoding.reply import DEFAULT_MAX_TOKENS, Generation, Reply, Rules, Stop, shareable
 from minillm.decoding.sampling import Sampling
 from minillm.errors import MinillmError
 from minillm.model import Cache, Pool, Transformer, Watch
 from minillm.model.cache import common_prefix
+from minillm.model.documents import documents_of, n_alike
 from minillm.model.hooks import Hook
 
 USUAL_MEMORY = {"cpu": 768 << 20, "cuda": 32 << 30}
@@ -26,8 +27,13 @@ class Job(NamedTuple):
     rope_table: int
     prompt: list[int]
     number: int
+    rules: Rules
     sampling: Sampling
     watch: Watch | None
+
+    @property
+    def n_slots(self) -> int:
+        return self.rules.n_slots(self.prompt)
 
 
 def generate_many(model: Transformer, prompts: Iterable[Iterable[int]], **options: Any) -> list[Generation]:
@@ -40,7 +46,7 @@ def generate_each(
     model: Transformer,
     prompts: Iterable[Iterable[int]],
     *,
-    max_tokens: int = DEFAULT_MAX_TOKENS,
+    max_tokens: int | Sequence[int] = DEFAULT_MAX_TOKENS,
     sampling: Sampling | Sequence[Sampling] | None = None,
     watch: Watch | Sequence[Watch | None] | None = None,
     hooks: Sequence[Hook] = (),
@@ -51,34 +57,40 @@ def generate_each(
 ) -> Iterator[tuple[int, Generation]]:
     """Yield (the prompt's index, what `generate` gives for it) as each reply ends.
 
-    `sampling` and `watch` may be given once or for each prompt. `memory` bounds the cache, in bytes.
+    `max_tokens`, `sampling` and `watch` may be given once or for each prompt. `memory` bounds the cache, in bytes.
     """
-    rules, prompts = Rules(model, max_tokens, hooks, end_ids, stop, drafts), list(prompts)
+    prompts = list(prompts)
+    limits = _for_each(max_tokens, len(prompts), "max_tokens")
+    rules = {limit: Rules(model, limit, hooks, end_ids, stop, drafts) for limit in set(limits)}
     samplings = _for_each(sampling or Sampling.of(model), len(prompts), "sampling")
     watches: Sequence[Watch | None] = _for_each(watch, len(prompts), "watch")
-    checked = map(rules.checked, prompts, watches)
-    jobs = sorted(Job(model.config.rope_table(len(p)), p, i, samplings[i], watches[i]) for i, p in enumerate(checked))
-    return _run(rules, jobs, memory) if jobs else iter(())
+    jobs = []
+    for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
+        ids, own = rules[limit].checked(prompt, watches[number]), (rules[limit], samplings[number], watches[number])
+        jobs.append(Job(model.config.rope_table(len(ids)), ids, number, *own))
+    return _run(model, sorted(jobs), hooks, memory) if jobs else iter(())
 
 
-def _run(rules: Rules, jobs: list[Job], memory: int | None) -> Iterator[tuple[int, Generation]]:
+def _run(
+    model: Transformer, jobs: list[Job], hooks: Sequence[Hook], memory: int | None
+) -> Iterator[tuple[int, Generation]]:
     shared = [0, *map(_shared_length, jobs, jobs[1:])]
-    pool, stepper = _pool(rules, jobs, shared, memory), Stepper(rules.model)
+    pool, stepper = _pool(model, jobs, shared, memory), Stepper(model)
     waiting = deque(zip(jobs, shared, strict=True))
     trunk = Cache(pool)  # what the next prompt takes over from the one before it
     while waiting:
         wave: list[Reply] = []
         while waiting and len(wave) < LARGEST_WAVE:
             job, _ = waiting[0]
-            if wave and rules.n_slots(job.prompt) - len(trunk) > pool.n_free:
+            if wave and job.n_slots - len(trunk) > pool.n_free:
                 break
             waiting.popleft()
-            trunk.reserve(rules.n_slots(job.prompt))
-            wave.append(Reply(rules, job.number, job.prompt, trunk, job.sampling, job.watch))
+            trunk.reserve(job.n_slots)
+            wave.append(Reply(job.rules, job.number, job.prompt, trunk, job.sampling, job.watch))
             trunk = trunk.fork(job.prompt[: waiting[0][1] if waiting else 0])
             trunk.rope_table = job.rope_table
         while wave:
-            decode(stepper, wave, rules.hooks)
+            decode(stepper, wave, hooks)
             for reply in wave:
                 if reply.finish:
                     reply.cache.release(0)
@@ -87,15 +99,17 @@ def _run(rules: Rules, jobs: list[Job], memory: int | None) -> Iterator[tuple[in
 
 
 def _shared_length(before: Job, job: Job) -> int:
-    """A prompt's last token is never shared: it is the first of decoding, which hooks and watches may tell apart."""
-    return common_prefix(before.prompt[:-1], job.prompt[:-1]) if before.rope_table == job.rope_table else 0
+    if before.rope_table != job.rope_table:
+        return 0
+    same_tokens = common_prefix(before.prompt[:-1], shareable(job.prompt, job.watch))
+    return n_alike(documents_of(before.prompt), documents_of(job.prompt), same_tokens)
 
 
-def _pool(rules: Rules, jobs: list[Job], shared: list[int], memory: int | None) -> Pool:
-    pool = rules.model.new_pool()
-    sizes = [rules.n_slots(job.prompt) for job in jobs]
+def _pool(model: Transformer, jobs: list[Job], shared: list[int], memory: int | None) -> Pool:
+    pool = model.new_pool()
+    sizes = [job.n_slots for job in jobs]
     if memory is None:
-        usual = USUAL_MEMORY.get(rules.model.device.type, USUAL_MEMORY["cpu"]) // pool.slot_bytes
+        usual = USUAL_MEMORY.get(model.device.type, USUAL_MEMORY["cpu"]) // pool.slot_bytes
         budget = max(min(max(usual, 2 * max(sizes)), pool.room() // 2), max(sizes))
     elif (budget := memory // pool.slot_bytes) < max(sizes):
         raise MinillmError(

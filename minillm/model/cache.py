@@ -13,6 +13,7 @@ from torch import Tensor
 
 from minillm.errors import MinillmError
 from minillm.model.config import Config
+from minillm.model.documents import Documents, n_alike
 from minillm_kernels import memory
 
 Slots = NDArray[np.int64]
@@ -86,6 +87,8 @@ class Cache:
         self.slots: Slots = np.zeros(0, dtype=np.int64)  # one for each token, then spare ones
         self.n_plain = 0  # how many leading tokens no hook has touched
         self.rope_table = 0
+        self.documents: Documents | None = None
+        self.shift = 0  # how many more positions RoPE turns each token by; only a SinkCache has any
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -99,8 +102,20 @@ class Cache:
         branch.tokens = list(self.tokens if tokens is None else tokens)
         branch.slots = self.slots[: len(branch)]
         branch.n_plain, branch.rope_table = min(self.n_plain, len(branch)), self.rope_table
+        branch.documents = self.documents
         self.pool.users[branch.slots] += 1
         return branch
+
+    def arrange(self, documents: Documents | None) -> None:
+        """Go on under these documents, without the tokens that they would have had computed otherwise."""
+        if (alike := n_alike(self.documents, documents, len(self))) < len(self):
+            length = len(self.slots)
+            self.truncate(alike)
+            self.reserve(length)
+        self.documents = documents
+
+    def make_room(self, count: int) -> None:
+        """Called before `count` more tokens come. This cache keeps everything."""
 
     def reserve(self, length: int, spare: int = 0) -> None:
         if length > len(self.slots):

@@ -1,7 +1,8 @@
 """Hooks read or change the tensors of a forward pass. They are given per call and leave nothing on the model."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -66,25 +67,41 @@ def mask_heads(
     uniform: the head attends evenly to every key that it can see. zero: it writes nothing.
     mean: it writes `means[layer, head]`, from a tensor [layer, H, D].
     """
+    return mask_heads_by_prompt([heads], mode, scope, means)
+
+
+def mask_heads_by_prompt(
+    masks: Sequence[Iterable[tuple[int, int]]], mode: MaskMode, scope: Scope, means: Tensor | None = None
+) -> Hook:
+    """As `mask_heads`, with heads for each prompt of a call. They share their prefill, so that needs scope decode."""
     _check_choice("mode", mode, MaskMode)
     if (mode == "mean") != (means is not None):
         raise MinillmError('mode "mean" and `means` go together')
-    pairs = {(int(layer), int(head)) for layer, head in heads}
-    by_layer = {layer: torch.tensor([head for at, head in pairs if at == layer]) for layer, _ in pairs}
+    if len(masks) > 1 and scope != "decode":
+        raise MinillmError('a mask for each prompt needs scope "decode"')
+    triples = {(int(layer), int(head), prompt) for prompt, heads in enumerate(masks) for layer, head in heads}
 
     def check(config: Config) -> None:
-        config.check_heads(sorted(pairs))
+        config.check_heads(sorted({(layer, head) for layer, head, _ in triples}))
         shape = [config.n_layers, config.n_heads, config.head_size]
         if means is not None and list(means.shape) != shape:
             raise MinillmError(f"`means` must be {shape} for this model, not {list(means.shape)}")
 
+    @cache
+    def table(layer: int, n_heads: int) -> Tensor:
+        """[prompt, H, 1]"""
+        own = [(prompt, head) for at, head, prompt in triples if at == layer]
+        return torch.zeros(len(masks), n_heads, 1, dtype=torch.bool).index_put_(
+            tuple(torch.tensor(own).T), torch.tensor(True)
+        )
+
     def change(x: Tensor, where: Where) -> Tensor:
-        masked, x = by_layer[where.layer], x.clone()
-        x[:, masked] = 0 if means is None else means[where.layer, masked].to(x)
-        return x
+        masked = table(where.layer, x.shape[1]).to(x.device)[where.prompts if len(masks) > 1 else 0]
+        return torch.where(masked, 0 if means is None else means[where.layer].to(x), x)
 
     # A query of zeros scores every key alike.
-    return Hook("q" if mode == "uniform" else "heads", change, by_layer.keys(), scope, pure=True, check=check)
+    layers = {layer for layer, _, _ in triples}
+    return Hook("q" if mode == "uniform" else "heads", change, layers, scope, pure=True, check=cache(check))
 
 
 def _check_choice(what: str, value: str, choices: object) -> None:

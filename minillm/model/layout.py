@@ -1,6 +1,6 @@
 """From each sequence's list of slots to the segments that the attention kernels read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -35,6 +35,22 @@ def shared_segments(readers: Iterable[Reader]) -> list[Segment]:
             stack.append((shared, row))
         row += reader.n_rows
     return segments
+
+
+def isolating_segments(readers: Iterable[tuple[Reader, Sequence[int]]]) -> list[Segment]:
+    """As `shared_segments`, for readers whose rows are their latest tokens, each with the edges of its documents.
+
+    A row within a document reads only that document and what comes before the first one.
+    """
+    leading: list[Reader] = []
+    own: list[Reader] = []
+    for (n_rows, _, slots), edges in readers:
+        for start, end in pairwise([0, *edges, len(slots)]):
+            if (count := min(end, len(slots)) - max(start, len(slots) - n_rows)) > 0:
+                is_document = start in edges[:-1] and end in edges[1:]
+                leading.append(Reader(count, 0, slots[: edges[0] if is_document else end]))
+                own.append(Reader(count, start, slots[start : end if is_document else start]))
+    return shared_segments(leading) + shared_segments(own)
 
 
 def _runs(slots: Slots, first_key: int, first_row: int, end_row: int) -> list[Segment]:

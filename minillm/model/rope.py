@@ -23,10 +23,13 @@ class Rope:
     def frequencies(self, table: int) -> Tensor:
         return 1.0 / self._periods(self.theta)
 
-    def turns(self, positions: Tensor, table: int) -> Tensor:
-        """Return [token, 2, size / 2]: cos, then sin. Angles are float32 because the models were trained so."""
-        angles = positions[:, None] * _frequencies(self, table)
-        return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
+    def turns(self, positions: Tensor, table: int, shift: int = 0) -> Tensor:
+        """Return [token, 2, size / 2]: cos, then sin. Angles are float32 because the models were trained so.
+
+        `shift` is added to every position. It has no bound, so those angles are float64.
+        """
+        angles = (positions.double() + shift if shift else positions)[:, None] * _frequencies(self, table)
+        return torch.stack([angles.cos(), angles.sin()], dim=1).float() * self.amplitude
 
     def _periods(self, theta: float | Tensor) -> Tensor:
         return torch.pow(theta, torch.arange(0, self.size, 2, dtype=torch.float32) / self.size)

@@ -90,9 +90,11 @@ class Block(nn.Module):
         self.mlp_norm = Norm(config, config.width)
         self.mlp = Experts(config, layer) if config.n_experts else Mlp(config, layer)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """With `rows`, only those go on after attention. Hooks past that point need every row."""
         x = x.to(batch.pool.devices[self.layer])
         x = x + self.attn(self.attn_norm(x), batch)
+        x = x if rows is None else x[rows]
         x = x + batch.hook("mlp_out", self.layer, self.mlp(self.mlp_norm(x), batch))
         return batch.hook("resid", self.layer, x)
 
@@ -151,8 +153,13 @@ class Transformer(nn.Module):
         return x if self.position_embed is None else x + self.position_embed(positions.to(self.device))
 
     def logits(self, x: Tensor) -> Tensor:
-        weight = (self.unembed or self.token_embed).weight
+        weight = self.unembedding
         return kernels.linear(self.final_norm(x.to(self.final_norm.weight.device)).to(weight.device), weight, None)
+
+    def head_directions(self, tokens: Sequence[int], layer: int) -> Tensor:
+        """[T, H, D]: each token's row of the unembedding, taken back through a layer's output projection."""
+        weight = cast(Block, self.layers[layer]).attn.out.weight
+        return (self.unembedding[list(tokens)].to(weight.device) @ weight).view(len(tokens), self.config.n_heads, -1)
 
     def new_pool(self, n_slots: int = 0) -> Pool:
         devices = [block.get_parameter("attn_norm.weight").device for block in self.layers]
@@ -160,6 +167,10 @@ class Transformer(nn.Module):
 
     def new_cache(self) -> Cache:
         return Cache(self.new_pool())
+
+    @property
+    def unembedding(self) -> Tensor:
+        return (self.unembed or self.token_embed).weight
 
     @property
     def dtype(self) -> torch.dtype:

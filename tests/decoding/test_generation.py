@@ -52,7 +52,7 @@ def test_drafts_change_nothing_but_the_number_of_passes(tiny, passes, monkeypatc
 
 def test_a_draft_continues_the_longest_match():
     assert Drafter([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3]).guess(3) == [4, 5, 6]
-    assert Drafter([1, 2, 1, 2, 1, 2]).guess(5) == [1, 2, 1, 2, 1]
+    assert Drafter([1, 2] * 4).guess(5) == [1, 2, 1, 2, 1]
     assert Drafter([1, 2, 3]).guess(5) == []
 
 

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minillm
-from minillm import MinillmError, Sampling, Watch, hooks
+from minillm import Focus, MinillmError, Sampling, Watch, hooks
 from tests.compare import assert_same_generation
 from tests.tiny import random_ids
 
@@ -21,6 +21,8 @@ def test_any_tree_of_prompts_equals_its_prompts_alone(tiny, pieces, memory, scop
             top_k=1 + i % 3,
             spans={str(n): range(n, len(prompt)) for n in range(min(i, len(prompt)))},
             rows=[(i % 3, 1)],
+            contribution=i == 1,
+            focus=Focus(range(len(prompt) // 2, len(prompt)), range(len(prompt))) if i % 2 else None,
         )
         for i, prompt in enumerate(prompts)
     ]
@@ -44,6 +46,10 @@ def test_each_prompt_samples_from_its_own_stream(tiny):
     together = [out.tokens for out in minillm.generate_many(tiny, [prompt] * 3, max_tokens=9, sampling=samplings)]
     assert together == [minillm.generate(tiny, prompt, max_tokens=9, sampling=s).tokens for s in samplings]
     assert together[0] != together[1]
+
+
+def test_each_prompt_has_its_own_limit(tiny):
+    assert [len(out.tokens) for out in minillm.generate_many(tiny, [[1, 2]] * 3, max_tokens=[4, 1, 2])] == [4, 1, 2]
 
 
 def test_a_hook_can_treat_prompts_apart_after_one_prefill(tiny, passes):

@@ -49,14 +49,6 @@ def test_a_pass_can_stop_and_start_at_a_layer(tiny):
     assert torch.equal(tiny.logits(tiny.run(batch, tiny.run(batch, stop=2), start=2)), tiny(IDS)[0])
 
 
-def test_given_positions_shift_rope_and_not_causality(tiny):
-    def logits(positions):
-        return tiny.logits(tiny.run(Batch([Feed(tiny.new_cache(), IDS[0].tolist(), 0, 70, 69, positions=positions)])))
-
-    assert_same_logits(logits(range(5, 75)), tiny(IDS)[0])  # RoPE sees only distances
-    assert (logits([*range(40), *range(30)]) - tiny(IDS)[0]).abs().amax(-1).gt(1e-2).tolist() == [0] * 40 + [1] * 30
-
-
 def test_another_models_cache_is_refused(tiny, tiny_folder):
     with pytest.raises(MinillmError, match="another model"):
         tiny(IDS, cache=minillm.load_model(tiny_folder).new_cache())

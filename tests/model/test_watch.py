@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import minillm
-from minillm import MinillmError, Sampling, Watch
+from minillm import Focus, MinillmError, Sampling, Watch
 from minillm.model import Batch, Feed
 from tests.compare import assert_same_attention
-from tests.tiny import random_ids, reference_model
+from tests.tiny import random_ids, reference_model, write_checkpoint
 
 IDS = random_ids(90)
 WATCH = Watch(top_k=4, spans={"early": range(3, 20), "overlapping": range(10, 80), "one": range(89, 90)}, rows="all")
@@ -25,6 +25,37 @@ def test_everything_seen_equals_transformers_maps(tiny, tiny_folder):
     weights, indices = maps.topk(4)
     torch.testing.assert_close(seen.top_weight, weights, rtol=0, atol=1e-5)
     assert torch.equal(seen.top_index, indices.masked_fill(weights == 0, -1))
+
+
+@pytest.mark.parametrize("window", [None, 30])
+@pytest.mark.parametrize("focus", [Focus(range(20, 90), range(5, 60)), Focus(range(89, 90), range(89))])
+def test_a_focus_is_the_mean_of_its_rows(tmp_path, rows_per_pass, window, focus):
+    folder = write_checkpoint(tmp_path, "mistral", sliding_window=window)
+    maps = torch.cat(reference_model(folder)(torch.tensor([IDS]), output_attentions=True).attentions)
+    model, watch, expected = minillm.load_model(folder), Watch(focus=focus), maps[:, :, focus.queries][..., focus.keys]
+    cache = model.new_cache()
+    for chunk in (768, 16):  # the second reply finds the whole prompt in the cache
+        rows_per_pass(chunk)
+        replied = minillm.generate(model, IDS, max_tokens=3, watch=watch, cache=cache).attention
+        for seen in replied, minillm.observe(model, IDS, watch):
+            torch.testing.assert_close(seen.focus, expected.mean(2), rtol=0, atol=1e-5)
+
+
+def test_contributions_are_what_each_key_writes_along_the_likeliest_token(tiny, tiny_folder):
+    reference, values = reference_model(tiny_folder), []
+    for block in reference.model.layers:
+        block.self_attn.v_proj.register_forward_hook(lambda module, x, y: values.append(y[0].view(90, 2, 16)))
+    out = reference(torch.tensor([IDS]), output_attentions=True)
+    seen = minillm.observe(tiny, IDS, Watch(spans={"early": range(3, 20)}, contribution=True))
+    for layer, block in enumerate(reference.model.layers):
+        directions = (reference.lm_head.weight[out.logits[0].argmax(-1)] @ block.self_attn.o_proj.weight).view(
+            90, 6, 16
+        )
+        written = torch.einsum(
+            "hqk,qhd,khd->qhk", out.attentions[layer][0], directions, values[layer].repeat_interleave(3, 1)
+        )
+        torch.testing.assert_close(seen.contribution[None][:, layer], written.sum(-1), rtol=0, atol=1e-4)
+        torch.testing.assert_close(seen.contribution["early"][:, layer], written[..., 3:20].sum(-1), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("chunk", [1, 7])
@@ -66,6 +97,7 @@ def test_only_the_chosen_heads_are_kept(tiny):
         ({"rows": [(3, 0)]}, "no head 3-0: this model has layers 0 to 2 and heads 0 to 5"),
         ({"rows": [(0, -1)]}, "no head 0--1"),
         ({"rows": "every"}, "rows must be"),
+        ({"focus": Focus(range(91), range(2))}, "within the prompt"),
         ({"top_k": 65}, "from 0 to 64"),
         ({"spans": {"x": range(80, 91)}}, "ends at token 91, and there are only 90"),
         ({"spans": {"x": range(5, 5)}}, "one or more"),

@@ -1,0 +1,107 @@
+"""A prompt that knows its documents, so that they can share positions, be kept apart, or be given set attention."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal, get_args
+
+from minillm.errors import MinillmError
+from minillm.model.config import Config
+
+# restart: every document's positions start where the first one's do. isolate: no document sees another.
+# parallel: both, so the order of the documents makes no difference.
+Mode = Literal["standard", "restart", "isolate", "parallel"]
+Align = Literal["left", "right"]
+
+
+@dataclass(frozen=True)
+class Documents:
+    spans: Sequence[range]  # in order. For `mode`, the tokens between two belong to the first.
+    mode: Mode = "standard"
+    align: Align = "left"  # whether restarted documents begin together or end together
+    shares: Sequence[float] | None = None  # from the prompt's last token on, each one's mean attention goes as these
+    rescale_from: int | None = None  # the first layer where `shares` hold; by default the middle one
+
+    def __post_init__(self) -> None:
+        for name, value, choices in ("mode", self.mode, get_args(Mode)), ("align", self.align, get_args(Align)):
+            if value not in choices:
+                raise MinillmError(f"there is no {name} {value!r}: choose from {', '.join(choices)}")
+        spans = [range(-1, 0), *self.spans]
+        if not self.spans or not all(isinstance(span, range) and span and span.step == 1 for span in spans):
+            raise MinillmError("give one or more documents, each a range of neighbouring tokens")
+        if any(before.stop > after.start for before, after in pairwise(spans)):
+            raise MinillmError("the documents' spans must be in order, and must not overlap")
+        if (shares := self.shares) is not None and not (
+            len(shares) == len(self.spans) and min(shares) >= 0 and 0 < sum(shares) < math.inf
+        ):
+            raise MinillmError(f"give a share of 0 or more for each of the {len(self.spans)} documents, not all 0")
+
+    @property
+    def restarts(self) -> bool:
+        return self.mode in ("restart", "parallel")
+
+    @property
+    def isolates(self) -> bool:
+        return self.mode in ("isolate", "parallel")
+
+    @property
+    def edges(self) -> list[int]:
+        """Where each document starts, and where the last one ends."""
+        return [*(span.start for span in self.spans), self.spans[-1].stop]
+
+    def rescaled_layers(self, config: Config) -> range:
+        first = math.ceil(config.n_layers / 2) if self.rescale_from is None else self.rescale_from
+        return range(0) if self.shares is None else range(first, config.n_layers)
+
+    def check(self, config: Config, n_tokens: int, n_keys: int) -> None:
+        """For a prompt of `n_tokens`, which its reply may bring to `n_keys`."""
+        if self.spans[-1].stop >= n_tokens:
+            raise MinillmError(f"the documents must end before the prompt's last token, which is token {n_tokens - 1}")
+        layers = self.rescaled_layers(config)
+        if self.shares is not None and not 0 <= layers.start < config.n_layers:
+            raise MinillmError(f"cannot rescale from layer {layers.start}: the last one is {config.n_layers - 1}")
+        windows = config.windows if self.restarts else config.windows[layers.start : layers.stop]
+        if (window := min(filter(None, windows), default=n_keys)) < n_keys:
+            raise MinillmError(
+                f"this model sees only the last {window:,} tokens, and the prompt and its reply may take {n_keys:,}: "
+                "documents out of sight can be neither restarted nor rescaled"
+            )
+
+    def positions(self, start: int, end: int) -> Sequence[int]:
+        """Those of the tokens from index `start` to `end`."""
+        if not self.restarts:
+            return range(start, end)
+        edges = self.edges
+        resume = edges[0] + max(b - a for a, b in pairwise(edges))  # the first position after the documents
+        shifts = [edges[0] - a if self.align == "left" else resume - b for a, b in pairwise(edges)]
+        stretches = zip(pairwise([0, *edges, end]), [0, *shifts, resume - edges[-1]], strict=True)
+        return [index + shift for (a, b), shift in stretches for index in range(max(a, start), min(b, end))]
+
+
+class Arranged(list[int]):
+    """Token ids with their documents. It goes wherever a prompt does."""
+
+    def __init__(self, ids: Iterable[int], documents: Documents) -> None:
+        super().__init__(ids)
+        self.documents = documents
+
+
+def documents_of(prompt: Iterable[int]) -> Documents | None:
+    return prompt.documents if isinstance(prompt, Arranged) else None
+
+
+def n_alike(first: Documents | None, second: Documents | None, limit: int) -> int:
+    """How many of `limit` leading tokens get the same position and see the same keys under both."""
+
+    def treatment(documents: Documents | None) -> list[tuple[int, int]]:
+        positions = documents.positions(0, limit) if documents else range(limit)
+        hidden = [0] * limit  # how many earlier tokens each cannot see
+        for a, b in pairwise(edges := documents.edges) if documents and documents.isolates else ():
+            hidden[a:b] = [a - edges[0]] * len(hidden[a:b])
+        return list(zip(positions, hidden, strict=True))
+
+    if all(documents is None or documents.mode == "standard" for documents in (first, second)):
+        return limit
+    pairs = zip(treatment(first), treatment(second), strict=True)
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), limit)
