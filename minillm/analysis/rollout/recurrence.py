@@ -1,0 +1,112 @@
+"""Rollout over time, and the same under uniform attention.
+
+Nothing here subtracts. So a share of 1e-20 beside a sink of nearly 1 keeps its digits.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import minillm_kernels as kernels
+from minillm.analysis.rollout.recording import Recording
+from minillm.errors import MinillmError
+from minillm.model import Config, Transformer
+
+# Shares are at most 1, so the kernel takes them near the top of float32's range, which then reaches down to 1e-68.
+HEADROOM = 2.0**100
+SUM_TOLERANCE = 1e-2  # only a fault is this far off: rounding is near 1e-6, and 1e-4 with scores in the thousands
+
+Spread = Callable[[int, Tensor], Tensor]  # from a layer and float64 vectors [V, T] to vectors times its attention
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """Both are float64 [step, prompt token], and each row sums to 1."""
+
+    shares: Tensor
+    baseline: Tensor  # the shares if every head attended evenly to all that it can see
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Rollout":
+        n_prompt = recording.n_prompt
+        return cls(shares_of(recording), uniform(recording.config, n_prompt, len(recording) - n_prompt + 1))
+
+    @property
+    def lift(self) -> Tensor:
+        """Shares over the baseline; 0 where windows put a token out of reach."""
+        return lift_of(self.shares, self.baseline)
+
+    def mass(self, content: Iterable[range]) -> dict[str, Tensor]:
+        """Each step's total on the first token, on the other tokens outside `content`, and on those inside."""
+        return {name: self.shares[:, part].sum(1) for name, part in regions(self.shares.shape[1], content).items()}
+
+
+def over_time(model: Transformer, prompt_ids: Iterable[int], reply_ids: Iterable[int]) -> Tensor:
+    """[step, prompt token] in float64: a distribution over the prompt for each token of the reply."""
+    return shares_of(Recording(model).read(prompt_ids, reply_ids))
+
+
+def with_baseline(model: Transformer, prompt_ids: Iterable[int], reply_ids: Iterable[int]) -> Rollout:
+    return Rollout.of(Recording(model).read(prompt_ids, reply_ids))
+
+
+def shares_of(recording: Recording) -> Tensor:
+    shares = roll(partial(_spread, recording), recording.config.n_layers, recording.n_prompt, len(recording))
+    if not (off := float((shares.sum(1) - 1).abs().max())) < SUM_TOLERANCE:
+        raise MinillmError(f"a row of the rollout misses 1 by {off:.2g}, so the model overflowed: use --dtype float32")
+    return shares
+
+
+def uniform(config: Config, n_prompt: int, n_steps: int) -> Tensor:
+    """What `over_time` gives for uniform causal attention, with the model's depth and windows."""
+
+    def spread(layer: int, vectors: Tensor) -> Tensor:
+        return _spread_evenly(vectors, config.windows[layer])
+
+    return roll(spread, config.n_layers, n_prompt, n_prompt + n_steps - 1)
+
+
+def roll(spread: Spread, n_layers: int, n_prompt: int, n_tokens: int) -> Tensor:
+    """Take every step's row down through the layers, then hand the weight on the reply back to the prompt."""
+    rows = F.pad(torch.eye(n_tokens - n_prompt + 1, dtype=torch.float64), (n_prompt - 1, 0))
+    for layer in reversed(range(n_layers)):
+        rows = spread(layer, rows).add_(rows).div_(2)
+    # p = direct + on_reply · p, where a step has weight only on the tokens of earlier steps.
+    on_reply = F.pad(rows[:, n_prompt:], (0, 1))
+    shares: Tensor = torch.linalg.solve_triangular(-on_reply, rows[:, :n_prompt], upper=False, unitriangular=True)
+    return shares.contiguous()
+
+
+def lift_of(shares: Tensor, baseline: Tensor) -> Tensor:
+    return torch.where(baseline > 0, shares / baseline, 0)
+
+
+def regions(n_tokens: int, content: Iterable[range]) -> dict[str, Tensor]:
+    """Masks that share out the tokens. The first is the sink, whatever it says."""
+    sink, inside = torch.arange(n_tokens) == 0, torch.zeros(n_tokens, dtype=torch.bool)
+    for span in content:
+        inside[span.start : span.stop] = True
+    return {"sink": sink, "template": ~inside & ~sink, "text": inside & ~sink}
+
+
+def _spread(recording: Recording, layer: int, vectors: Tensor) -> Tensor:
+    rows, config = recording.rows(layer), recording.config
+    scaled = (vectors * HEADROOM).float().to(rows.q.device)
+    scale, window = config.score_scales[layer], config.windows[layer]
+    spread = kernels.spread(scaled, rows.q, recording.keys(layer), rows.log_sum_exp, scale, window)
+    return spread.cpu().double().div_(HEADROOM)
+
+
+def _spread_evenly(vectors: Tensor, window: int | None) -> Tensor:
+    """Key k gets a part from rows k to k + window - 1: the end of one block of that size, and the start of the next."""
+    n_tokens = vectors.shape[1]
+    size = min(window or n_tokens, n_tokens)
+    parts = vectors / torch.arange(1, n_tokens + 1).clamp(max=size)
+    blocks: Tensor = F.pad(parts, (0, -n_tokens % size)).unflatten(1, (-1, size))
+    sums = blocks.flip(2).cumsum(2).flip(2)
+    sums[:, :-1, 1:] += blocks[:, 1:, :-1].cumsum(2)
+    return sums.flatten(1)[:, :n_tokens]

@@ -1,0 +1,56 @@
+"""From tokens back to what people read: which tokens are whose message, and which make up whole characters."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minillm.model.cache import common_prefix
+from minillm.text import Message, Prompt, Tokenizer
+
+STAND_IN = "\ufdd1"  # a noncharacter, which no template holds
+JOINER = "\u200d"
+
+
+class Piece(NamedTuple):
+    """The fewest tokens that spell whole characters. Mostly that is one."""
+
+    text: str
+    tokens: range
+
+
+def message_spans(tokenizer: Tokenizer, messages: Sequence[Message], prompt: Prompt, **variables: Any) -> list[range]:
+    """The tokens of each message in their prompt: those of the text that changes when the message does."""
+    spans = []
+    for place, message in enumerate(messages):
+        other = tokenizer.chat(
+            [*messages[:place], {**message, "content": STAND_IN}, *messages[place + 1 :]], **variables
+        )
+        start = _n_alike(prompt.text, other.text)
+        end = len(prompt.text) - _n_alike(prompt.text[start:][::-1], other.text[::-1])
+        spans.append(prompt.span_at(start, end) if prompt.text[start:end].strip() else range(0))
+    return spans
+
+
+def spell(tokenizer: Tokenizer, ids: Sequence[int], start: int = 0) -> list[Piece]:
+    """The pieces of tokens that begin at position `start`."""
+    decoder, pieces, first = tokenizer.stream_decoder(mid_text=start > 0), list[Piece](), start
+    for end, token in enumerate(ids, start + 1):
+        is_last = end == start + len(ids)
+        text = decoder.push(token) + (decoder.flush() if is_last else "")
+        if text and pieces and _is_attached(pieces[-1].text[-1], text[0]):
+            before = pieces.pop()
+            text, first = before.text + text, before.tokens.start
+        if text or is_last:
+            pieces.append(Piece(text, range(first, end)))
+            first = end
+    return pieces
+
+
+def _n_alike(first: str, second: str) -> int:
+    return common_prefix(list(map(ord, first)), list(map(ord, second)))
+
+
+def _is_attached(before: str, after: str) -> bool:
+    """Accents, vowel signs, skin tones and joined emoji are drawn as one with the character before them."""
+    is_skin_tone = "\U0001f3fb" <= after <= "\U0001f3ff"
+    return is_skin_tone or JOINER in (before, after) or unicodedata.category(after).startswith("M")
