@@ -12,7 +12,8 @@ from unittest.mock import patch
 import torch
 
 import minillm
-from minillm.analysis.retrieval import Outcome, Trial, build_trials, score_trial, stop_rule
+from minillm.analysis.retrieval import Trial, build_trials, stop_rule
+from minillm.analysis.retrieval.scoring import copied
 from minillm.checkpoint.config import read_config
 from minillm.decoding import end_ids_of
 from minillm.text import Tokenizer
@@ -30,11 +31,12 @@ with torch.inference_mode():
 """
 
 
-def papers_trial(peer: Transformers, tokenizer: Tokenizer, end_ids: Collection[int], trial: Trial) -> Outcome:
+def papers_trial(peer: Transformers, tokenizer: Tokenizer, end_ids: Collection[int], trial: Trial) -> list[int]:
     """SDPA prefill, then eager decoding with attentions. Unlike the paper's code, it scores all heads at once."""
     cache = peer.prefill(trial.prompt_ids[:-1])
     reply, strongest = peer.decode(cache, trial.prompt_ids[-1], 50, 1, end_ids, stop_rule(tokenizer))
-    return score_trial(tokenizer, trial, reply, torch.stack(strongest)[..., 0].cpu())
+    copied(trial.prompt_ids, trial.span, reply, torch.stack(strongest)[..., 0].cpu())
+    return reply
 
 
 def even_sample(trials: list[Trial], count: int) -> list[int]:
@@ -55,12 +57,12 @@ def detection(title: str, folder: Path, dtype: torch.dtype, n_sampled: int) -> N
             _, ours, peak = run_process("-m", "minillm", "detect", *flags)
             records = [json.loads(line) for line in Path(out, "trials.jsonl").read_text().splitlines()]
         trials = build_trials(tokenizer, read_config(folder).context_limit, grid=grid).trials
-        sample, outcomes = even_sample(trials, n_sampled), list[Outcome]()
+        sample, replies = even_sample(trials, n_sampled), list[list[int]]()
         require(all(records[i]["prompt_ids"] == trials[i].prompt_ids for i in sample), "the prompts differ")
         replay = partial(papers_trial, peer, tokenizer, end_ids)
         replay(trials[sample[0]])  # to warm up
-        theirs = seconds(partial(outcomes.extend, (replay(trials[i]) for i in sample))) * len(trials) / len(sample)
-        n_same = sum(records[i]["reply_ids"] == outcome.reply_ids for i, outcome in zip(sample, outcomes, strict=True))
+        theirs = seconds(partial(replies.extend, (replay(trials[i]) for i in sample))) * len(trials) / len(sample)
+        n_same = sum(records[i]["reply_ids"] == reply for i, reply in zip(sample, replies, strict=True))
         # In half precision, rounding can tip a close choice either way.
         require(n_same >= len(sample) * (1 if dtype == torch.float32 else 0.6), f"only {n_same} replies are the same")
         figures = [f"{ours:.0f} s", f"{peak / 1e9:.2f} GB", f"{theirs:,.0f} s", f"{theirs / ours:.1f}"]

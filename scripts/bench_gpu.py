@@ -14,6 +14,7 @@ from torch import Tensor
 import minillm
 import minillm_kernels as kernels
 from minillm.analysis import retrieval
+from minillm.analysis.retrieval.scoring import SCORES
 from minillm.model import Config, Transformer
 from scripts.bench_commands import even_sample, papers_trial
 from scripts.measure import Work, heading, race, require, row, seconds
@@ -99,7 +100,7 @@ def detection(model: Transformer, peer: Transformers, folder: Path, max_length: 
         for thing in ("key", "map", "pin")
     ]
     plan = retrieval.build_trials(tokenizer, model.config.context_limit, max_length=max_length, needles=needles)
-    ours = seconds(partial(retrieval.run_trials, model, tokenizer, plan))
+    ours = seconds(partial(retrieval.run_trials, model, tokenizer, plan, list(SCORES)))
     sample = [plan.trials[index] for index in even_sample(plan.trials, n_sampled)]
     theirs = seconds(lambda: [papers_trial(peer, tokenizer, (), trial) for trial in sample])
     theirs *= len(plan.trials) / len(sample)

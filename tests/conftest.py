@@ -1,4 +1,8 @@
+import gc
+import json
+import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +41,69 @@ def rows_per_pass(monkeypatch):
     from minillm.decoding.passes import ROWS_PER_PASS
 
     return lambda count: [monkeypatch.setitem(ROWS_PER_PASS, device, count) for device in ROWS_PER_PASS]
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """The folder of a model with one copy head, and of its needles and haystack."""
+    from tests.analysis.planted import write_planted
+
+    return write_planted(tmp_path_factory.mktemp("planted"))
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """The folder of a random model with a tokenizer, in which each byte is a token."""
+    from tests.tiny import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("talker"), tokenizer=True, num_hidden_layers=4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["MINILLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Run `minillm` in an empty folder, and return its exit status or error line."""
+    from minillm.cli.app import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    for package in ("minillm", "minillm_kernels"):  # main's handlers would outlive this test's stderr
+        monkeypatch.setattr(logging.getLogger(package), "handlers", [])
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def _chromium():
+    from selenium import webdriver
+
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("Chromium and its driver are not installed")
+    options = webdriver.ChromeOptions()
+    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1280,1000"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def browser(_chromium):
+    """Headless Chromium. The test fails if a page logs an error or asks for anything over a network."""
+    for log in ("browser", "performance"):
+        _chromium.get_log(log)
+    yield _chromium
+    assert _chromium.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in _chromium.get_log("performance")]
+    requests = [event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"]
+    assert requests
+    assert not [url for url in requests if not url.startswith(("file:", "data:", "chrome"))]

@@ -1,14 +1,15 @@
 """A run's folder. It belongs to one run, and no file in it is ever half written."""
 
+import csv
 import hashlib
 import json
 import platform
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +23,19 @@ JOURNALS = ".trials"  # the subfolder in which a sweep saves each trial as it en
 _OWNER = "run.json"
 
 Run = dict[str, Any]  # what `describe_run` returns: equal for two runs only if they are the same experiment
+Rows = Iterable[dict[str, Any]]
+
+
+class Result(Protocol):
+    """What every analysis returns."""
+
+    @property
+    def run(self) -> Run: ...
+
+    def summary(self) -> dict[str, Any]: ...
+
+    def tables(self) -> dict[str, Rows]:
+        """By file name. Text from users or models goes into JSON lines only, where no spreadsheet will run it."""
 
 
 def describe_run(command: str, model: Transformer, settings: dict[str, Any], **more: Any) -> Run:
@@ -42,10 +56,14 @@ def versions() -> dict[str, str]:
     return {"minillm": __version__, "python": platform.python_version(), **libraries}
 
 
+def digest_of(value: object) -> str:
+    """Stands for an input in a run's settings, so that files count by their content."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()
+
+
 def default_folder(run: Run) -> Path:
     model = re.sub(r"[^\w.-]+", "-", Path(run["model"]).name)
-    digest = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()
-    return Path("results", f"{run['command']}-{model}-{digest[:8]}")
+    return Path("results", f"{run['command']}-{model}-{digest_of(run)[:8]}")
 
 
 @contextmanager
@@ -83,15 +101,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
-
-
 def write_json(path: Path, value: dict[str, Any]) -> None:
     """One key a line: short enough to read, however long the lists are."""
     lines = (f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    with replacing(path) as file:
+        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+
+
+def write_table(path: Path, rows: Rows) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+            return
+        rows = list(rows)
+        table = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+        table.writeheader()
+        table.writerows(rows)
 
 
 def _owner(folder: Path) -> Run | None:

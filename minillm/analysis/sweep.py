@@ -1,9 +1,7 @@
 """Running many trials: each is saved as it ends, a stopped run resumes, and torchrun's processes share the work.
 
-    with sweeping(run, folder, FILES) as sweep:
-        results = sweep.generate("trials", model, prompts, judge, progress=progress, max_tokens=50)
-        if sweep.leads:
-            write_files(...)
+    with sweeping("results/mine") as sweep:
+        detection = detect(model, tokenizer, sweep=sweep)
 
 A result is JSON data in which tensors may stand. It always comes back as it would from the disk: tuples as lists, keys
 as strings, tensors on the CPU.
@@ -24,7 +22,7 @@ import torch
 
 from minillm import __version__
 from minillm.analysis import processes
-from minillm.analysis.results import FORMAT_VERSION, JOURNALS, Run, claim, differences
+from minillm.analysis.results import FORMAT_VERSION, JOURNALS, Run, claim, default_folder, differences
 from minillm.decoding import Generation, generate_each
 from minillm.errors import MinillmError
 from minillm.model import Transformer
@@ -36,45 +34,61 @@ REPLY_COST = 64  # about what a reply costs, in prompt tokens
 _sweep_numbers = count()  # the same in every process, since all run the same sweeps
 
 Prompts = Sequence[Sequence[int]]
-Progress = Callable[[int, int], None]  # (trials done, trials in all)
+Progress = Callable[[str, int, int], None]  # (what is being done, how many are done, how many in all)
 Work = Callable[[list[int]], Iterable[tuple[int, Any]]]  # from trials' indices to (index, result), in any order
 
 
 class Sweep:
     """`Sweep()` runs in this process alone and saves nothing. `sweeping` gives one that has a folder."""
 
-    def __init__(self, run: Run | None = None, folder: Path | None = None) -> None:
-        self._run, self._folder = run, folder
-        self._is_shared = folder is not None and processes.count() > 1
-        self._rank = processes.rank() if self._is_shared else 0
-        self.leads = self._rank == 0  # every process gets every result, but only this one may write and print
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.folder: Path | None = None
+        self._progress, self._run = progress, Run()
+        self._claim: Callable[[Run], Path] | None = None
+        self._is_shared = False
 
-    def map(self, name: str, prompts: Prompts, work: Work, progress: Progress | None = None) -> list[Any]:
+    @property
+    def leads(self) -> bool:
+        """Every process gets every result, but only this one may write and print."""
+        return not self._is_shared or processes.is_leader()
+
+    def begin(self, run: Run) -> Run:
+        """An analysis calls this as soon as it knows its run, and before any slow work."""
+        if self._claim:
+            self._is_shared = processes.count() > 1
+            self._run, self.folder = run, self._claim(run)
+        return run
+
+    def progress(self, name: str, done: int, total: int) -> None:
+        if self._progress and self.leads:
+            self._progress(name, done, total)
+
+    def map(self, name: str, prompts: Prompts, work: Work) -> list[Any]:
         """A result for each trial, in order. `work` gets the trials that are not saved yet and fall to this process.
 
         `prompts` has the tokens that each trial starts with. `name` tells apart the sweeps of one run.
         """
-        journal = self._folder and self._folder / JOURNALS / _digest(self._run, name, prompts)
+        journal = self.folder and self.folder / JOURNALS / _digest(self._run, name, prompts)
         lines = self._merged(_read(journal) if journal else {})
         n_done = n_saved = len(lines)
         if n_saved and self.leads:
-            logger.info("Resuming: %d of %d trials are saved in %s.", n_saved, len(prompts), self._folder)
+            logger.info("%s: %d of %d are saved in %s.", name, n_saved, len(prompts), self.folder)
+        self.progress(name, n_saved, len(prompts))
         todo = [index for index in range(len(prompts)) if index not in lines]
         if self._is_shared:
-            todo = shares(prompts, todo, processes.count())[self._rank]
+            todo = shares(prompts, todo, processes.count())[processes.rank()]
 
         new: dict[int, str] = {}
         counter = f"done/{next(_sweep_numbers)}" if self._is_shared else ""
         for index, result in work(todo) if todo else ():
             new[index] = json.dumps([index, result], default=_pack)
             if journal:
-                _append(journal / f"{self._rank}.jsonl", new[index])
+                _append(journal / f"{processes.rank()}.jsonl", new[index])
             n_done = n_saved + (processes.add(counter, 1) if self._is_shared else len(new))
-            if progress and self.leads:
-                progress(n_done, len(prompts))
+            self.progress(name, n_done, len(prompts))
         lines |= self._merged(new)
-        if progress and self.leads and prompts and (n_done < len(prompts) or not new):
-            progress(len(prompts), len(prompts))
+        if n_done < len(prompts):
+            self.progress(name, len(prompts), len(prompts))
         return [json.loads(lines[index], object_hook=_unpack)[1] for index in range(len(prompts))]
 
     def generate(
@@ -83,19 +97,17 @@ class Sweep:
         model: Transformer,
         prompts: Prompts,
         judge: Callable[[int, Generation], Any],
-        *,
-        progress: Progress | None = None,
         **options: Any,
     ) -> list[Any]:
         """`judge(index, reply)` for each prompt. The options are those of `generate_each`."""
 
         def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
-            lists = [key for key in ("sampling", "watch") if isinstance(options.get(key), Sequence)]
+            lists = [key for key in ("max_tokens", "sampling", "watch") if isinstance(options.get(key), Sequence)]
             own: dict[str, Any] = options | {key: [options[key][index] for index in todo] for key in lists}
             for place, reply in generate_each(model, [prompts[index] for index in todo], **own):
                 yield todo[place], judge(todo[place], reply)
 
-        return self.map(name, prompts, work, progress)
+        return self.map(name, prompts, work)
 
     def _merged(self, lines: dict[int, str]) -> dict[int, str]:
         parts = processes.gather(lines) if self._is_shared else [lines]
@@ -103,17 +115,16 @@ class Sweep:
 
 
 @contextmanager
-def sweeping(run: Run, folder: str | Path | None, files: Sequence[str] = ()) -> Iterator[Sweep]:
-    """Claim the folder for a run that will write `files`. With no folder, nothing is saved or shared."""
-    if folder is None:
-        yield Sweep()
-        return
-    folder = Path(folder).expanduser()
-    sweep, refusal = Sweep(run, folder), None
-    with ExitStack() as stack:
+def sweeping(
+    folder: str | Path | None = None, files: Sequence[str] = (), progress: Progress | None = None
+) -> Iterator[Sweep]:
+    """Hold a folder for a run that will write `files`. The default one is under results/, named for the run."""
+
+    def claim_together(run: Run) -> Path:
+        own, refusal = Path(folder).expanduser() if folder else default_folder(run), None
         try:
-            if sweep.leads:
-                stack.enter_context(claim(folder, run, files))
+            if processes.is_leader():
+                stack.enter_context(claim(own, run, files))
         except MinillmError as error:
             refusal = str(error)
         states = processes.gather((run, refusal)) if processes.count() > 1 else [(run, refusal)]
@@ -122,7 +133,22 @@ def sweeping(run: Run, folder: str | Path | None, files: Sequence[str] = ()) -> 
                 raise MinillmError(refusal)
             if changed := differences(states[0][0], other):
                 raise MinillmError(f"process {rank} has another {', '.join(changed)} than process 0")
+        return own
+
+    with ExitStack() as stack:
+        sweep = Sweep(progress)
+        sweep._claim = claim_together
         yield sweep
+
+
+def in_groups(replies: Iterable[tuple[int, Generation]], size: int) -> Iterator[tuple[int, list[Generation]]]:
+    """For trials that take `size` neighbouring prompts each: yield a trial's replies once all have ended."""
+    waiting: dict[int, Generation] = {}
+    for number, reply in replies:
+        waiting[number], group = reply, number // size
+        members = range(group * size, (group + 1) * size)
+        if all(member in waiting for member in members):
+            yield group, [waiting.pop(member) for member in members]
 
 
 def shares(prompts: Prompts, indices: list[int], n_parts: int) -> list[list[int]]:
@@ -134,7 +160,7 @@ def shares(prompts: Prompts, indices: list[int], n_parts: int) -> list[list[int]
     return [sorted(index for index, own in zip(order, parts, strict=True) if own == part) for part in range(n_parts)]
 
 
-def _digest(run: Run | None, name: str, prompts: Prompts) -> str:
+def _digest(run: Run, name: str, prompts: Prompts) -> str:
     """Saved results serve only the very trials that gave them, even on a machine where nobody claimed the folder."""
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, __version__, run, name], sort_keys=True).encode())
     for prompt in prompts:

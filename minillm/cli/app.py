@@ -2,23 +2,39 @@
 
 import logging
 import sys
-from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from typing import Annotated
 
 import typer
 
+from minillm import __version__
+from minillm.cli import chat, retrieval, verify
+from minillm.cli.options import with_groups
+from minillm.cli.output import harmless
 from minillm.errors import MinillmError
 
-app = typer.Typer(
-    help="A small transformer runtime that shows attention at full speed.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+COMMANDS: Sequence[Callable[..., None]] = (
+    chat.chat,
+    retrieval.detect,
+    retrieval.ablate,
+    retrieval.compare,
+    verify.verify,
 )
-for name in ("chat", "detect", "ablate", "compare", "attend", "explain", "trace", "edit", "position", "verify"):
-    if find_spec(f"minillm.cli.{name}"):
-        app.command()(getattr(import_module(f"minillm.cli.{name}"), name))
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in COMMANDS:
+    app.command()(with_groups(command))
+
+
+@app.callback(invoke_without_command=True)
+def _before(version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False) -> None:
+    """A small transformer runtime that shows attention at full speed.
+
+    Example: minillm attend --prompt "Ada lives in Oslo. Where does Ada live?"
+    """
+    if version:
+        print(f"minillm {__version__}")
+        raise typer.Exit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -28,4 +44,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="minillm")
     except (MinillmError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {harmless(str(error))}")

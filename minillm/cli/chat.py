@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from minillm.cli import options
+from minillm.cli.output import harmless
 from minillm.errors import MinillmError
 
 if TYPE_CHECKING:
@@ -19,13 +20,10 @@ HELP = """\
 /help   show this
 /quit   leave; so does Ctrl-D
 Ctrl-C stops a reply. The arrow keys edit a line and bring back earlier ones."""
-# A pipe may end at a terminal too, so what begins an escape sequence never goes out. The rest only moves the cursor.
-ESCAPES = re.compile(r"[\x1b\x80-\x9f]")
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def chat(
-    model: options.Model = options.DEFAULT_MODEL,
+    setup: options.Setup,
     prompt: Annotated[str | None, Option(help="Print one reply to this, and exit.")] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 512,
@@ -35,11 +33,6 @@ def chat(
     top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from the top tokens that add up to p.")] = None,
     min_p: Annotated[float | None, Option(min=0, max=1, help="Drop tokens below p times the likeliest.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None,
-    seed: options.Seed = 0,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    revision: options.Revision = None,
-    rope_scaling: options.RopeScaling = None,
 ) -> None:
     """Talk to a model, in the terminal or through a pipe with one message a line.
 
@@ -52,18 +45,17 @@ def chat(
         if greedy and value is not None:
             raise MinillmError(f"--greedy turns sampling off, so --{name.replace('_', '-')} would do nothing: drop one")
 
-    from minillm.checkpoint import load
     from minillm.conversation import Conversation
     from minillm.decoding import Sampling
 
-    transformer, tokenizer = load(model, dtype, device, revision=revision, rope_scaling=rope_scaling)
+    transformer, tokenizer = setup.load()
     overrides = {"temperature": 0.0} if greedy else randomness
-    sampling = Sampling.of(transformer, **overrides, repetition_penalty=repetition_penalty, seed=seed)
+    sampling = Sampling.of(transformer, **overrides, repetition_penalty=repetition_penalty, seed=setup.seed)
     conversation = Conversation(transformer, tokenizer, system=system, sampling=sampling, max_tokens=max_tokens)
     if prompt is not None:
         _reply(conversation, prompt)
     elif sys.stdin.isatty():
-        _tell(f"Chatting with {model}. /help lists the commands; Ctrl-D leaves.")
+        _tell(f"Chatting with {setup.model}. /help lists the commands; Ctrl-D leaves.")
         _talk(conversation)
     else:
         for line in _piped_lines():
@@ -121,10 +113,9 @@ def _take(conversation: "Conversation", line: str) -> None:
 
 
 def _reply(conversation: "Conversation", message: str) -> None:
-    unsafe = CONTROLS if sys.stdout.isatty() else ESCAPES
     with closing(conversation.stream(message)) as parts:
         for part in parts:
-            print(unsafe.sub(lambda found: f"\\x{ord(found[0]):02x}", part), end="", flush=True)
+            print(harmless(part), end="", flush=True)
     print(flush=True)
     if conversation.finish == "max_tokens":
         _tell(f"[The reply was cut at {conversation.max_tokens:,} tokens. --max-tokens allows more.]")

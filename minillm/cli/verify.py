@@ -1,5 +1,6 @@
 """`minillm verify`."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Option
@@ -8,17 +9,17 @@ from minillm.cli import options
 from minillm.errors import MinillmError
 
 
+@dataclass(frozen=True)
+class Checked(options.Checkpoint):
+    dtype: options.Dtype = "float32"
+
+
 def verify(
-    model: options.Model = options.DEFAULT_MODEL,
+    checkpoint: Checked,
     length: Annotated[
         int | None,
         Option(min=1, help="Tokens in the long prompt.", show_default="2,048, or past the window or original context"),
     ] = None,
-    dtype: options.Dtype = "float32",
-    device: options.Device = "auto",
-    seed: options.Seed = 0,
-    revision: options.Revision = None,
-    rope_scaling: options.RopeScaling = None,
 ) -> None:
     """Check that a model gives the token ids, logits, attention and greedy output that transformers gives.
 
@@ -30,7 +31,8 @@ def verify(
 
     from minillm.analysis.verify import verify
 
-    parity = verify(model, dtype, device, revision=revision, rope_scaling=rope_scaling, length=length, seed=seed)
+    flags = dict(vars(checkpoint))
+    parity = verify(flags.pop("model"), **flags, length=length)
     table = Table(
         "check",
         Column("prompt", justify="right"),

@@ -33,6 +33,12 @@ class Generation:
     attention: Seen | None  # row i is the one that produced tokens[i]
     finish: Finish
 
+    @property
+    def focus(self) -> Tensor:
+        if self.attention is None or self.attention.focus is None:
+            raise MinillmError("this reply was not watched with a focus")
+        return self.attention.focus
+
 
 @dataclass(frozen=True)
 class Rules:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, get_args
 
-from minillm.errors import MinillmError
+from minillm.errors import MinillmError, check_choice
 from minillm.model.config import Config
 
 # restart: every document's positions start where the first one's do. isolate: no document sees another.
@@ -24,9 +24,8 @@ class Documents:
     rescale_from: int | None = None  # the first layer where `shares` hold; by default the middle one
 
     def __post_init__(self) -> None:
-        for name, value, choices in ("mode", self.mode, get_args(Mode)), ("align", self.align, get_args(Align)):
-            if value not in choices:
-                raise MinillmError(f"there is no {name} {value!r}: choose from {', '.join(choices)}")
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("align", self.align, get_args(Align))
         spans = [range(-1, 0), *self.spans]
         if not self.spans or not all(isinstance(span, range) and span and span.step == 1 for span in spans):
             raise MinillmError("give one or more documents, each a range of neighbouring tokens")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from minillm.errors import MinillmError
+from minillm.errors import MinillmError, check_choice
 from minillm.model.config import Config
 
 Site = Literal[
@@ -44,8 +44,8 @@ class Hook:
     check: Callable[[Config], None] | None = None  # raises if the hook does not suit the model
 
     def __post_init__(self) -> None:
-        _check_choice("hook site", self.site, Site)
-        _check_choice("scope", self.scope, Scope)
+        check_choice("hook site", self.site, get_args(Site))
+        check_choice("scope", self.scope, get_args(Scope))
 
     def layers_in(self, config: Config) -> Collection[int]:
         if self.check:
@@ -74,7 +74,7 @@ def mask_heads_by_prompt(
     masks: Sequence[Iterable[tuple[int, int]]], mode: MaskMode, scope: Scope, means: Tensor | None = None
 ) -> Hook:
     """As `mask_heads`, with heads for each prompt of a call. They share their prefill, so that needs scope decode."""
-    _check_choice("mode", mode, MaskMode)
+    check_choice("mode", mode, get_args(MaskMode))
     if (mode == "mean") != (means is not None):
         raise MinillmError('mode "mean" and `means` go together')
     if len(masks) > 1 and scope != "decode":
@@ -102,8 +102,3 @@ def mask_heads_by_prompt(
     # A query of zeros scores every key alike.
     layers = {layer for layer, _, _ in triples}
     return Hook("q" if mode == "uniform" else "heads", change, layers, scope, pure=True, check=cache(check))
-
-
-def _check_choice(what: str, value: str, choices: object) -> None:
-    if value not in get_args(choices):
-        raise MinillmError(f"there is no {what} {value!r}: choose from {', '.join(get_args(choices))}")

@@ -1,24 +1,30 @@
 """The look of every figure, and saving one. Nothing here touches pyplot or the caller's matplotlib settings."""
 
-import base64
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from matplotlib import style
+import numpy as np
+from matplotlib import font_manager, style
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
-from minillm.analysis.results import replacing
+from minillm.analysis.statistics import Interval
 
+WIDTH = 9.5  # inches
+BLUE, ORANGE = "#2f6cb5", "#c8551b"
+LINES = (BLUE, ORANGE, "#2a9078", "#8a5bb5", "#b8930f", "#c4487f", "#4aa3d8", "#7a5c3e", "#5d6878")
 INK, MUTED = "#1c2430", "#5d6878"
 STRENGTH = LinearSegmentedColormap.from_list("strength", ["#f1f4f8", "#a9c6e8", "#4a86c8", "#1f4e96", "#0d2250"])
 # Orange against blue, which colour-blind readers can tell apart.
 SUCCESS = LinearSegmentedColormap.from_list("success", ["#c8551b", "#f3c39b", "#b3cfec", "#2f6cb5"])
-FORMATS = ("png", "svg")
+FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei")
 
 _STYLE: dict[str, Any] = {
     "font.size": 9,
@@ -29,26 +35,53 @@ _STYLE: dict[str, Any] = {
     "xtick.major.size": 0,
     "ytick.major.size": 0,
     "axes.linewidth": 0,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "grid.color": "#e1e6ed",
+    "legend.frameon": False,
+    "text.parse_math": False,  # a token may hold $
+    "svg.fonttype": "none",  # so the browser's fonts draw the scripts that ours lack
     "savefig.dpi": 200,
     "svg.hashsalt": "minillm",  # the same data gives the same bytes
 }
 
 
 @contextmanager
-def drawing(folder: Path, name: str, width: float, height: float) -> Iterator[Axes]:
-    """Axes to draw on, which are then saved as NAME.png and NAME.svg. Sizes are in inches."""
-    with style.context(["default", _STYLE]):
-        figure = Figure(figsize=(width, height), layout="constrained")
-        yield figure.add_subplot()
-        for extension in FORMATS:
-            with replacing(folder / f"{name}.{extension}") as file:
-                figure.savefig(file, format=extension, metadata={"Date": None})
+def drawing(stem: Path, height: float, **grid: Any) -> Iterator[Any]:
+    """What `Figure.subplots(**grid)` gives. The figure is then saved as PNG and SVG."""
+    installed = font_manager.fontManager.get_font_names()
+    fonts = {"font.family": [*(font for font in FONTS if font in installed), "sans-serif"]}
+    with style.context(["default", _STYLE, fonts]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(WIDTH, height), layout="constrained")
+        yield figure.subplots(**grid)
+        for extension in ("png", "svg"):
+            figure.savefig(f"{stem}.{extension}", metadata={"Date": None})
+            figure.set_layout_engine("none")  # Laying out takes as long as drawing.
 
 
 def add_scale(axes: Axes, colours: ScalarMappable, label: str) -> None:
     axes.figure.colorbar(colours, ax=axes, label=label, fraction=0.03, pad=0.015, aspect=24)
 
 
-def embedded(folder: Path, name: str) -> str:
-    """A saved figure as the source of an <img>."""
-    return "data:image/svg+xml;base64," + base64.b64encode((folder / f"{name}.svg").read_bytes()).decode()
+def heat_map(axes: Axes, table: ArrayLike, scale: str, lowest: float | None = 0, highest: float | None = None) -> None:
+    """Rows go down and columns across, both counted from 0."""
+    values = np.asarray(table)
+    columns, rows = (np.arange(size + 1) - 0.5 for size in values.shape[::-1])
+    highest = max(values.max(), (lowest or 0) + 1e-9) if highest is None else highest
+    gap = 0.8 * (max(values.shape) <= 48)
+    mesh = axes.pcolormesh(columns, rows, values, cmap=STRENGTH, vmin=lowest, vmax=highest, edgecolor="white", lw=gap)
+    axes.set_ylim(rows[-1], rows[0])
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10], min_n_ticks=1))
+    add_scale(axes, mesh, scale)
+
+
+def curve(
+    axes: Axes, x: Sequence[float], points: Sequence[Interval], label: str, colour: str, band: bool = True
+) -> None:
+    mean, low, high = zip(*points, strict=True)
+    axes.plot(x, mean, "o-", color=colour, label=label, markersize=4)
+    if band:
+        axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
+    axes.grid(axis="y")

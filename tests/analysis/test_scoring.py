@@ -1,24 +1,20 @@
 import pytest
 import torch
 
-from minillm.analysis.retrieval import NEEDLES, Needle, Trial, score_trial, stop_rule
+from minillm.analysis.retrieval import NEEDLES, Needle, judge, stop_rule
+from minillm.analysis.retrieval.ranking import Ranking
+from minillm.analysis.retrieval.scoring import copied, filtered_sum
 
 KEY = NEEDLES[0]
 CODE = Needle("The door code is 4812 today.", "What is the door code?", "4812")
 TEAPOT = Needle("灯塔的钥匙藏在蓝色茶壶下面。", "钥匙在哪里？", "蓝色茶壶下面")
 
 
-def trial_of(needle):
-    where = {"length": 0, "depth": 0, "achieved_depth": 0, "reply_start": ""}
-    return Trial(needle=needle, prompt_ids=[7] * 10 + [7, 8, 7, 9, 5], span=range(10, 14), **where)
-
-
 def judged(tokenizer, needle, reply, gate="distinctive"):
-    ids = tokenizer.encode(reply, start_token=False)
-    return score_trial(tokenizer, trial_of(needle), ids, torch.zeros(len(ids), 1, 1, dtype=torch.long), gate)
+    return judge(tokenizer, needle, tokenizer.encode(reply, start_token=False), gate)
 
 
-def test_a_head_scores_each_position_of_the_answer_once(tokenizer):
+def test_a_head_scores_each_position_of_the_answer_once():
     strongest = {
         "copies all, and two tokens again": ([10, 11, 12, 13, 10, 11], 1.0),
         "takes both sevens from one place": ([10, 11, 10, 13, 10, 11], 0.75),
@@ -26,8 +22,29 @@ def test_a_head_scores_each_position_of_the_answer_once(tokenizer):
         "finds the right token outside the answer": ([9, 0, 9, 0, 15, 16], 0.0),
     }
     keys, expected = zip(*strongest.values(), strict=True)
-    outcome = score_trial(tokenizer, trial_of(KEY), [7, 8, 7, 9, 7, 8], torch.tensor(keys).T[:, None])
-    assert outcome.scores.tolist() == [list(expected)]
+    got = copied([7] * 10 + [7, 8, 7, 9, 5], range(10, 14), [7, 8, 7, 9, 7, 8], torch.tensor(keys).T[:, None])
+    assert got.double().mean(-1).tolist() == [list(expected)]
+
+
+@pytest.mark.parametrize(("values", "total"), [([1.0] * 9 + [-20], 9), ([1.0, 2, -3], 0), ([0.5], 0.5), ([2.0, 2], 4)])
+def test_the_filter_drops_low_outliers_and_spares_flat_spans(values, total):
+    assert filtered_sum(torch.tensor(values)) == total
+
+
+def test_trials_that_share_a_needle_do_not_narrow_the_interval():
+    values = torch.tensor([[0.9, 0.1], [0.5, 0.6], [0.2, 0.3]]).repeat_interleave(100, 0)[:, None]
+    by_needle, by_trial = (
+        Ranking(values, clusters).heads[0] for clusters in ([i // 100 for i in range(300)], range(300))
+    )
+    assert by_needle.high - by_needle.low > 5 * (by_trial.high - by_trial.low)
+
+
+def test_halves_agree_only_on_heads_that_every_needle_finds():
+    values = torch.zeros(2, 4, 8)
+    values[:, 0, :6], values[0, 1, :4], values[1, 2, :4] = 1, 0.5, 0.5
+    ranking = Ranking(values, [0, 1])
+    assert ranking.split_half == pytest.approx(0.6)
+    assert ranking.by_kv_head(2).tolist() == [[1, 1], [0.25, 0], [0.25, 0], [0, 0]]
 
 
 @pytest.mark.parametrize(

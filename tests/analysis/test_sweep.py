@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 
@@ -8,6 +10,13 @@ from tests.tiny import random_ids
 
 RUN = {"command": "test", "model_fingerprint": "abc", "settings": {"seed": 0}}
 PROMPTS = [random_ids(5 + i, seed=i) for i in range(6)]
+
+
+@contextmanager
+def begun(folder, run=RUN, progress=None):
+    with sweeping(folder, progress=progress) as sweep:
+        sweep.begin(run)
+        yield sweep
 
 
 def squares(asked, stop_at=None):
@@ -23,24 +32,24 @@ def squares(asked, stop_at=None):
 
 def test_a_stopped_sweep_does_only_what_is_left_and_gives_the_same_result(tmp_path):
     asked, calls = [], []
-    with pytest.raises(KeyboardInterrupt), sweeping(RUN, tmp_path) as sweep:
+    with pytest.raises(KeyboardInterrupt), begun(tmp_path) as sweep:
         sweep.map("trials", PROMPTS, squares(asked, stop_at=2))
     (journal,) = tmp_path.rglob("*.jsonl")
     journal.write_bytes(journal.read_bytes()[:-5])  # as a kill in the middle of a write leaves it
-    with pytest.raises(MinillmError, match="another seed"), sweeping(RUN | {"settings": {"seed": 1}}, tmp_path):
+    with pytest.raises(MinillmError, match="another seed"), begun(tmp_path, RUN | {"settings": {"seed": 1}}):
         pass
 
     for _ in range(2):
-        with sweeping(RUN, tmp_path) as sweep:
-            results = sweep.map("trials", PROMPTS, squares(asked), lambda *call: calls.append(call))
+        with begun(tmp_path, progress=lambda name, done, total: calls.append(done)) as sweep:
+            results = sweep.map("trials", PROMPTS, squares(asked))
         torch.testing.assert_close(results, Sweep().map("trials", PROMPTS, squares([])), rtol=0, atol=0)
     assert asked == [[0, 1, 2, 3, 4, 5], [0, 1, 2, 3]]
-    assert calls == [(3, 6), (4, 6), (5, 6), (6, 6), (6, 6)]
+    assert calls == [2, 3, 4, 5, 6, 6]
 
 
 def test_saved_results_serve_no_other_sweep_of_the_run(tmp_path):
     asked = []
-    with sweeping(RUN, tmp_path) as sweep:
+    with begun(tmp_path) as sweep:
         for name, prompts in [("a", PROMPTS[:2]), ("b", PROMPTS[:2]), ("a", PROMPTS[2:4])]:
             sweep.map(name, prompts, squares(asked))
     assert asked == [[0, 1]] * 3
@@ -50,15 +59,15 @@ def test_each_prompt_keeps_its_own_watch_after_a_stop(tiny, tmp_path):
     def judge(index, reply):
         return reply.tokens, reply.attention.mass["own"]
 
-    def stop(done, total):
+    def stop(name, done, total):
         if done == 2:
             raise KeyboardInterrupt
 
     watches = [Watch(spans={"own": range(i, i + 2)}) for i in range(6)]
     options = {"max_tokens": 3, "sampling": Sampling.greedy(), "watch": watches}
-    with sweeping(RUN, tmp_path) as sweep:
-        with pytest.raises(KeyboardInterrupt):
-            sweep.generate("trials", tiny, PROMPTS, judge, progress=stop, **options)
+    with pytest.raises(KeyboardInterrupt), begun(tmp_path, progress=stop) as sweep:
+        sweep.generate("trials", tiny, PROMPTS, judge, **options)
+    with begun(tmp_path) as sweep:
         results = sweep.generate("trials", tiny, PROMPTS, judge, **options)
     torch.testing.assert_close(results, [judge(0, each) for each in minillm.generate_many(tiny, PROMPTS, **options)])
 

@@ -5,14 +5,15 @@ from itertools import islice, pairwise
 import pytest
 
 from minillm import MinillmError
-from minillm.analysis.retrieval import NEEDLES, Needle, build_trials
+from minillm.analysis.retrieval import NEEDLE_SETS, NEEDLES, Needle, build_trials
 from minillm.analysis.retrieval.grids import lattice, percent
-from minillm.analysis.retrieval.prompts import OPENING, QUESTION
+from minillm.analysis.retrieval.prompts import CHINESE, ENGLISH
 from minillm.analysis.retrieval.prose import paragraphs
-from minillm.analysis.retrieval.words import distinctive_words, words
+from minillm.analysis.words import distinctive_words, words
 from minillm.model.cache import common_prefix
 
 KEY = NEEDLES[0]
+OPENING, QUESTION = ENGLISH.opening, f"\n\n{ENGLISH.question}"
 
 
 def trials_of(tokenizer, needle=KEY, max_length=512, **options):
@@ -132,7 +133,7 @@ def test_the_default_length_is_what_fits_and_a_longer_one_is_refused(tokenizer):
     [
         (100, {}, "no room for a haystack"),
         (8192, {"max_length": 0}, "at least 32"),
-        (8192, {"grid": "square"}, "lattice or percent"),
+        (8192, {"grid": "square"}, "choose from lattice, percent"),
         (8192, {"max_tokens": 3}, "raise --max-tokens"),
         (8192, {"needles": []}, "one or more"),
         (10**9, {"max_length": 10**8}, "the limit is 400,000,000"),
@@ -176,13 +177,36 @@ def test_generated_prose_is_seeded_and_never_repeats_a_sentence_or_gives_an_answ
     sentences = re.split(r'(?<=[.?!])"?\s+(?=["A-Z])', text)
     assert len(set(sentences)) == len(sentences)
     assert not set("{|}") & set(text)
-    for needle in NEEDLES:
+    for needle in NEEDLES + NEEDLE_SETS["held-out"] + NEEDLE_SETS["indirect"]:
         assert not set(distinctive_words(needle.answer, needle.question)) & set(words(text))
     assert text.startswith(next(paragraphs(1)))
     assert not text.startswith(next(paragraphs(2)))
 
 
 def test_generated_prose_leaves_out_a_users_answer(tokenizer):
-    assert "Monday" in build_trials(tokenizer, 8192, needles=[KEY], max_length=1500).haystack_text
-    needle = Needle("We meet on Monday.", "When do we meet?", "Monday")
-    assert "Monday" not in build_trials(tokenizer, 8192, needles=[needle], max_length=1500).haystack_text
+    assert "crowd" in build_trials(tokenizer, 8192, needles=[KEY], max_length=1500).haystack_text
+    needle = Needle("We met a crowd.", "What did we meet?", "crowd")
+    assert "crowd" not in build_trials(tokenizer, 8192, needles=[needle], max_length=1500).haystack_text
+
+
+def test_the_focus_is_from_question_to_needle_and_the_null_question_fits_in(tokenizer):
+    ending = "</s>[assistant]\n" if tokenizer.has_chat_template else "\nAnswer:"
+    for trial in trials_of(tokenizer, max_length=64):
+        query, needle = (tokenizer.decode(trial.prompt_ids[span.start : span.stop]) for span in trial.focus)
+        assert (query, needle.strip()) == (f"Question: {KEY.question}{ending}", KEY.text)
+        assert tokenizer.decode(trial.null_question) == f"Question: N/A{ending}"
+
+
+def test_indirect_needles_share_no_word_with_their_questions():
+    for needle in NEEDLE_SETS["indirect"]:
+        assert not set(words(needle.text)) & set(words(needle.question))
+
+
+def test_chinese_needles_get_a_chinese_haystack_and_prompt(tokenizer):
+    plan = build_trials(tokenizer, 8192, needles="chinese", max_length=2000, lengths=2)
+    for trial in plan.trials:
+        text = tokenizer.decode(trial.prompt_ids).split(CHINESE.opening)[1].split(trial.needle.question)[0]
+        assert answer_of(tokenizer, trial) == trial.needle.answer
+        assert not re.search("[a-z ]", text)
+    sentences = "".join(islice(paragraphs(0, "zh"), 2000)).split("。")
+    assert len(set(sentences)) == len(sentences) > 8000

@@ -2,6 +2,7 @@ from typing import get_args
 
 import pytest
 import torch
+import transformers
 
 import minillm
 from minillm import MinillmError, Sampling, Watch
@@ -51,6 +52,27 @@ def test_every_site_of_every_family_reaches_the_logits(tmp_path, family):
             continue
         assert torch.equal(model(IDS, hooks=[Hook(site, lambda x, where: x.clone())]), plain)
         assert not torch.allclose(model(IDS, hooks=[Hook(site, lambda x, where: x.flip(-1), [0])]), plain, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_mode_equals_dense_attention_in_every_family(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family)
+    model, reference = minillm.load_model(folder), reference_model(folder)
+    means = torch.randn(2, model.config.n_heads, model.config.head_size)
+
+    def attention(module, q, k, v, mask, **_):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        if module.layer_idx == 0:
+            even = v[0, 1].cumsum(0) / torch.arange(1, 41)[:, None]
+            out[0, 1] = {"uniform": even, "zero": 0, "mean": means[0, 1]}[mode]
+        return out.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("masked", attention)
+    reference.set_attn_implementation("masked")
+    for mode in ("uniform", "zero", "mean"):
+        hook = mask_heads([(0, 1)], mode, means=means if mode == "mean" else None)
+        assert_same_logits(model(IDS, hooks=[hook]), reference(IDS).logits)
 
 
 def test_resid_equals_transformers_hidden_state(tiny, tiny_folder):

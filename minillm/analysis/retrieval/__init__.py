@@ -1,28 +1,40 @@
 """Retrieval heads (Wu et al. 2024): the heads that look at a fact in the context while the model copies it out."""
 
-from minillm.analysis.retrieval.detection import Detection, RankedHead, describe_detection, detect, run_trials
-from minillm.analysis.retrieval.files import DATA_FILES, write_data
-from minillm.analysis.retrieval.needles import NEEDLES, Needle, read_needles
-from minillm.analysis.retrieval.scoring import Outcome, score_trial, stop_rule
+from minillm.analysis.retrieval.ablation import Ablation, ablate
+from minillm.analysis.retrieval.detection import Detection, detect
+from minillm.analysis.retrieval.exchange import HeadScores, HeadSource, compare, head_scores
+from minillm.analysis.retrieval.judging import judge, stop_rule
+from minillm.analysis.retrieval.labelled import Example, detect_labelled, read_examples
+from minillm.analysis.retrieval.needles import NEEDLE_SETS, NEEDLES, Needle, needles_from, read_needles
+from minillm.analysis.retrieval.outcomes import Outcome, run_trials
 from minillm.analysis.retrieval.settings import Settings
+from minillm.analysis.retrieval.shortcut import quick_heads
 from minillm.analysis.retrieval.trials import Plan, Trial, build_trials
 
 __all__ = [
-    "DATA_FILES",
     "NEEDLES",
+    "NEEDLE_SETS",
+    "Ablation",
     "Detection",
+    "Example",
+    "HeadScores",
+    "HeadSource",
     "Needle",
     "Outcome",
     "Plan",
-    "RankedHead",
     "Settings",
     "Trial",
+    "ablate",
     "build_trials",
-    "describe_detection",
+    "compare",
     "detect",
+    "detect_labelled",
+    "head_scores",
+    "judge",
+    "needles_from",
+    "quick_heads",
+    "read_examples",
     "read_needles",
     "run_trials",
-    "score_trial",
     "stop_rule",
-    "write_data",
 ]

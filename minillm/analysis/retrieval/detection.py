@@ -1,130 +1,155 @@
-"""Running the trials, and ranking the heads."""
+"""Finding the heads, and the result."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from minillm.analysis.results import Run, describe_run
-from minillm.analysis.retrieval.scoring import PASS_MARK, Outcome, score_trial, stop_rule
+from minillm.analysis.results import Rows, Run, describe_run
+from minillm.analysis.retrieval.judging import PASS_MARK
+from minillm.analysis.retrieval.outcomes import Outcome, run_trials
+from minillm.analysis.retrieval.ranking import RETRIEVAL_THRESHOLD, RankedHead, Ranking, head_name
+from minillm.analysis.retrieval.scoring import SCORES
 from minillm.analysis.retrieval.trials import Plan, build_trials
-from minillm.decoding import Sampling, generate_each
-from minillm.errors import MinillmError
-from minillm.model import Transformer, Watch
+from minillm.analysis.sweep import Sweep
+from minillm.errors import MinillmError, check_choice
+from minillm.model import Config, Transformer
 from minillm.text import Tokenizer
-
-RETRIEVAL_THRESHOLD = 0.1  # a retrieval head's mean score is above this
-
-Progress = Callable[[int, int], None]  # (trials done, trials in all)
-
-
-class RankedHead(NamedTuple):
-    layer: int
-    head: int
-    score: float  # the mean over the trials that passed
-    frequency: float  # the share of those trials in which it copied anything
-
-    @property
-    def name(self) -> str:
-        return head_name(self.layer, self.head)
+from minillm.text.spelling import Piece, spell
 
 
 @dataclass(frozen=True, eq=False)
 class Detection:
     run: Run
-    plan: Plan
-    outcomes: list[Outcome]  # in the order of the plan's trials
+    config: Config
+    rankings: dict[str, Ranking]  # by score, without those that have nothing to go by
+    plan: Plan | None = None  # None for labelled examples
+    outcomes: list[Outcome] = field(default_factory=list)  # in the order of the plan's trials
+    spellings: list[list[Piece]] = field(default_factory=list)  # each trial's answer, piece by piece
 
-    @cached_property
-    def passed(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.passed]
+    @property
+    def ranked_by(self) -> str:
+        return str(self.run["settings"]["scores"][0])
 
-    @cached_property
-    def trial_scores(self) -> Tensor:
-        """[passed trial, layer, head]"""
-        if not self.passed:
-            raise MinillmError(self.why_no_ranking)
-        return torch.stack([outcome.scores for outcome in self.passed])
+    @property
+    def ranking(self) -> list[RankedHead]:
+        """By the first score, best first."""
+        return self.rankings[self.ranked_by].heads if self.ranked_by in self.rankings else []
 
     @property
     def scores(self) -> Tensor:
-        """[layer, head], the mean over the trials that passed."""
-        return self.trial_scores.mean(0)
+        """[layer, head], of the first score."""
+        if self.ranked_by not in self.rankings:
+            raise MinillmError(self.why_no_ranking)
+        return self.rankings[self.ranked_by].scores
 
-    @cached_property
-    def ranking(self) -> list[RankedHead]:
-        """Every head that ever copied in a trial that passed, best first."""
-        if not self.passed:
-            return []
-        scores, frequencies = self.scores.tolist(), (self.trial_scores > 0).double().mean(0).tolist()
-        heads = [RankedHead(i, j, scores[i][j], frequencies[i][j]) for i, j in self.scores.nonzero().tolist()]
-        return sorted(heads, key=lambda head: -head.score)
+    @property
+    def passed(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.passed]
 
     @property
     def retrieval_heads(self) -> list[RankedHead]:
-        return [head for head in self.ranking if head.score > RETRIEVAL_THRESHOLD]
-
-    @property
-    def n_heads(self) -> int:
-        return self.outcomes[0].scores.numel()
+        heads = self.rankings["copy"].heads if "copy" in self.rankings else []
+        return [head for head in heads if head.score > RETRIEVAL_THRESHOLD]
 
     @property
     def why_no_ranking(self) -> str | None:
+        verdicts = [outcome.verdict for outcome in self.outcomes if outcome.verdict]
         if self.ranking:
             return None
-        if self.passed:
-            return "trials passed, but in none of them did a head copy a token of the answer"
-        replies = Counter(outcome.reply.strip() for outcome in self.outcomes)
-        paper = self.plan.settings.gate == "paper"
-        best = max(outcome.recall if paper else outcome.distinctive_recall for outcome in self.outcomes)
+        if self.passed or not SCORES[self.ranked_by].needs_reply:
+            return f"no head has a {SCORES[self.ranked_by].title.lower()} other than 0"
+        best = max(verdict.gated_recall for verdict in verdicts)
         cause = f"a reply needs over {PASS_MARK}% of the answer's words, and the best had {best:.0f}%"
-        if set(replies) == {""}:
+        if not any(verdict.reply.strip() for verdict in verdicts):
             cause = "the model ended every reply without writing anything"
-        return f"none of the {len(self.outcomes)} trials passed: {cause}"
+        return f"none of the {len(verdicts)} trials passed: {cause} (--scores query needs no reply)"
 
     def sample_replies(self, passed: bool, count: int) -> list[Outcome]:
         """Trials with the commonest replies among those that passed or failed, the needles taking turns."""
         turns: list[tuple[int, Outcome]] = []
-        for needle in self.plan.needles:
+        for needle in self.plan.needles if self.plan else ():
             own = [each for each in self.outcomes if each.passed == passed and each.trial.needle == needle]
-            longest = {each.reply: each for each in own}
-            common = Counter(each.reply for each in own).most_common(count)
+            replies = [(each.verdict.reply, each) for each in own if each.verdict]
+            common, longest = Counter(reply for reply, _ in replies).most_common(count), dict(replies)
             turns += enumerate(longest[reply] for reply, _ in common)
         return [outcome for _, outcome in sorted(turns, key=lambda turn: turn[0])[:count]]
 
+    def summary(self) -> dict[str, Any]:
+        return {
+            "n_layers": self.config.n_layers,
+            "heads_per_layer": self.config.n_heads,
+            "n_trials": len(self.outcomes) or len(self.rankings[self.ranked_by].values),
+            "n_passed": len(self.passed),
+            "retrieval_heads": [head.name for head in self.retrieval_heads],
+            "split_half": {name: ranking.split_half for name, ranking in self.rankings.items()},
+            "why_no_ranking": self.why_no_ranking,
+            "top_heads": [[head.name, head.score] for head in self.ranking],
+        }
 
-def detect(model: Transformer, tokenizer: Tokenizer, *, progress: Progress | None = None, **options: Any) -> Detection:
-    """Find the heads that copy a hidden fact out of a long text. The options are those of Settings."""
-    plan = build_trials(tokenizer, model.config.context_limit, **options)
-    return Detection(describe_detection(model, plan), plan, run_trials(model, tokenizer, plan, progress))
+    def tables(self) -> dict[str, Rows]:
+        tables = {"heads.csv": self._head_rows()} if self.rankings else {}
+        return tables | ({"trials.jsonl": map(self._trial_row, self.outcomes)} if self.outcomes else {})
+
+    def _head_rows(self) -> Rows:
+        group = self.config.n_heads // self.config.n_kv_heads
+        for layer, head in next(iter(self.rankings.values())).by_head:
+            row: dict[str, Any] = {"layer": layer, "head": head, "kv_head": head // group}
+            for name, ranking in self.rankings.items():
+                columns = name, f"{name}_low", f"{name}_high", f"{name}_frequency"
+                row.update(zip(columns, ranking.by_head[layer, head][2:], strict=True))
+            yield row
+
+    def _trial_row(self, outcome: Outcome) -> dict[str, Any]:
+        assert self.plan
+        trial, copy = outcome.trial, outcome.scores.get("copy", torch.zeros(1, 0, 0))[0]
+        return {
+            "item": self.plan.needles.index(trial.needle),
+            "length": trial.length,
+            "depth": trial.depth,
+            "achieved_depth": trial.achieved_depth,
+            "answer": trial.needle.answer,
+            "reply_start": trial.reply_start,
+            **(outcome.verdict._asdict() if outcome.verdict else {}),
+            "passed": outcome.passed,
+            "scores": {head_name(i, j): float(copy[i, j]) for i, j in copy.nonzero().tolist()},
+            "span": [trial.span.start, trial.span.stop],
+            "prompt_ids": trial.prompt_ids,
+        }
 
 
-def run_trials(model: Transformer, tokenizer: Tokenizer, plan: Plan, progress: Progress | None = None) -> list[Outcome]:
-    replies = generate_each(
-        model,
-        [trial.prompt_ids for trial in plan.trials],
-        max_tokens=plan.settings.max_tokens,
-        sampling=Sampling.greedy(),
-        watch=Watch(top_k=1),
-        stop=stop_rule(tokenizer),
-    )
-    outcomes = {}
-    for index, reply in replies:
-        assert reply.attention
-        strongest = reply.attention.top_index[..., 0]
-        outcomes[index] = score_trial(tokenizer, plan.trials[index], reply.tokens, strongest, plan.settings.gate)
-        if progress:
-            progress(len(outcomes), len(plan.trials))
-    return [outcomes[index] for index in sorted(outcomes)]
+def detect(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    *,
+    scores: Sequence[str] = tuple(SCORES),
+    sweep: Sweep | None = None,
+    **options: Any,
+) -> Detection:
+    """Find the heads that take a hidden fact out of a long text. The first score ranks them. Options are Settings'."""
+    scores = list(dict.fromkeys([scores] if isinstance(scores, str) else scores))
+    for name in scores or [""]:
+        check_choice("score", name, SCORES)
+    plan, sweep = build_trials(tokenizer, model.config.context_limit, **options), sweep or Sweep()
+    run = sweep.begin(describe_run("detect", model, {**plan.describe(), "scores": scores}, template=plan.template))
+    outcomes = run_trials(model, tokenizer, plan, scores, sweep)
+    answers = [tuple(trial.prompt_ids[trial.span.start : trial.span.stop]) for trial in plan.trials]
+    spelled = {answer: spell(tokenizer, answer, mid_text=True) for answer in set(answers)}
+    return Detection(run, model.config, rank(plan, outcomes), plan, outcomes, [spelled[each] for each in answers])
 
 
-def describe_detection(model: Transformer, plan: Plan) -> Run:
-    return describe_run("detect", model, plan.describe(), template=plan.template)
-
-
-def head_name(layer: int, head: int) -> str:
-    return f"{layer}-{head}"
+def rank(plan: Plan, outcomes: list[Outcome]) -> dict[str, Ranking]:
+    rankings = {}
+    for name in outcomes[0].scores:
+        counted = [
+            each for each in outcomes if (each.passed or not SCORES[name].needs_reply) and len(each.scores[name])
+        ]
+        needles = [plan.needles.index(each.trial.needle) for each in counted]
+        units = needles if len(set(needles)) > 1 else range(len(counted))
+        clusters = [unit for unit, each in zip(units, counted, strict=True) for _ in range(len(each.scores[name]))]
+        if counted:
+            rankings[name] = Ranking(torch.cat([each.scores[name] for each in counted]), clusters, plan.settings.seed)
+    return rankings

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from minillm.analysis.records import read_pieces
 from minillm.analysis.retrieval.needles import Needle
+from minillm.analysis.retrieval.prompts import wording_for
 from minillm.analysis.retrieval.prose import paragraphs
-from minillm.analysis.retrieval.words import find_phrase
+from minillm.analysis.words import find_phrase
 from minillm.errors import MinillmError
 from minillm.text import Tokenizer
 
@@ -70,7 +71,7 @@ def load_haystack(
 
 
 def _generated(seed: int, needles: Sequence[Needle]) -> Iterator[str]:
-    for paragraph in islice(paragraphs(seed), BUILT_IN_PARAGRAPHS):
+    for paragraph in islice(paragraphs(seed, wording_for(needles).language), BUILT_IN_PARAGRAPHS):
         if not any(needle.answer in paragraph and find_phrase(needle.answer, paragraph) for needle in needles):
             # Set like a plain-text book. On unbroken lines some heads score far higher than they do on one.
             lines = (textwrap.fill(line, LINE_WIDTH, break_on_hyphens=False) for line in paragraph.split("\n"))

@@ -1,11 +1,12 @@
 """The facts that are hidden in the haystack."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from minillm.analysis.records import read_records
-from minillm.analysis.retrieval.words import find_phrase, words
+from minillm.analysis.words import find_phrase, words
 from minillm.errors import MinillmError
 
 COLUMNS = ("needle", "question", "real_needle")  # the paper's names for Needle's fields
@@ -58,6 +59,52 @@ NEEDLES = (
         "her compass once froze during a storm near the salt islands",
     ),
 )
+NEEDLE_SETS = {
+    "literal": NEEDLES,
+    # For ablation, which must not be judged on the needles that chose the heads.
+    "held-out": (
+        Needle(
+            "The Quillon orchestra stores its oldest drum inside a purple canoe filled with goose feathers.",
+            "Where does the Quillon orchestra store its oldest drum?",
+            "inside a purple canoe filled with goose feathers",
+        ),
+        Needle(
+            "The favourite snack of the giant of Trebbin is pickled walnuts dipped in gooseberry syrup.",
+            "What is the favourite snack of the giant of Trebbin?",
+            "pickled walnuts dipped in gooseberry syrup",
+        ),
+        Needle(
+            "The password of the Osprey rowing club is nineteen silver lizards dancing backwards.",
+            "What is the password of the Osprey rowing club?",
+            "nineteen silver lizards dancing backwards",
+        ),
+    ),
+    # No word of a question is in its needle, so the model has to match by meaning.
+    "indirect": (
+        Needle("Zorvath Quimby climbed Mount Everest twice.", "Who is a mountaineer?", "Zorvath Quimby"),
+        Needle("Ottoline Brask owns three camels and a zebra.", "Who keeps exotic animals?", "Ottoline Brask"),
+        Needle("Ignatius Vell flew a rocket around Mars.", "Who has been to space?", "Ignatius Vell"),
+    ),
+    "chinese": (
+        Needle(
+            "雾崖灯塔的守塔人把备用钥匙藏在裂缝的蓝瓷茶壶底。",
+            "雾崖灯塔的守塔人把备用钥匙藏在哪里？",
+            "裂缝的蓝瓷茶壶底",
+        ),
+        Needle("鹿鸣镇春季庙会的奖品是黄铜望远镜和两罐梅酱。", "鹿鸣镇春季庙会的奖品是什么？", "黄铜望远镜和两罐梅酱"),
+        Needle("岚船长星期二拒绝出海是因为罗盘曾被暴雪冻住。", "岚船长为什么星期二拒绝出海？", "罗盘曾被暴雪冻住"),
+    ),
+}
+
+
+def needles_from(given: str | Path | Sequence[Needle] | None) -> tuple[Needle, ...]:
+    if isinstance(given, str | Path):
+        is_built_in = str(given) in NEEDLE_SETS and not Path(given).is_file()
+        return NEEDLE_SETS[str(given)] if is_built_in else read_needles(given)
+    needles = NEEDLES if given is None else tuple(given)
+    if not needles or not all(isinstance(needle, Needle) for needle in needles) or len(set(needles)) < len(needles):
+        raise MinillmError("needles must be a file, or one or more different Needle(text, question, answer)")
+    return needles
 
 
 def read_needles(path: str | Path) -> tuple[Needle, ...]:

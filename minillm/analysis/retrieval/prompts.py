@@ -1,18 +1,27 @@
-"""The wording around a haystack, and the answer's tokens in the result."""
+"""The wording around a haystack, and the tokens of its parts."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minillm.analysis.requests import Request, write_requests
 from minillm.analysis.retrieval.needles import Needle
-from minillm.errors import MinillmError
-from minillm.text import Prompt, Tokenizer
+from minillm.model import Focus
+from minillm.text import Tokenizer
 
-# Nothing before the haystack may vary, or trials would share no tokens.
-OPENING = "Read the text, then answer the question after it.\n\n"
-QUESTION = "\n\nQuestion: "
-ANSWER = "Answer:"
-# Some templates write today's date, which would change the results daily, or let the model think past its reply's end.
-TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
+NULL_QUESTION = "N/A"  # what attention is calibrated against
+
+
+class Wording(NamedTuple):
+    language: str
+    opening: str  # Nothing before the haystack may vary, or trials would share no tokens.
+    question: str
+    answer: str
+    space: str
+
+
+ENGLISH = Wording("en", "Read the text, then answer the question after it.\n\n", "Question: ", "Answer:", " ")
+CHINESE = Wording("zh", "请阅读下文，然后回答文末的问题。\n\n", "问题：", "回答：", "")
 
 
 class Hiding(NamedTuple):
@@ -22,35 +31,43 @@ class Hiding(NamedTuple):
     after: str
 
 
-def reply_start(tokenizer: Tokenizer, needle: Needle) -> str:
+class Written(NamedTuple):
+    text: str
+    ids: list[int]
+    answer: range
+    focus: Focus  # from the question, up to where the reply starts, onto the needle
+
+
+def wording_for(needles: Sequence[Needle]) -> Wording:
+    """Chinese if every question has Han characters, and none has kana."""
+    questions = [needle.question for needle in needles]
+    has_han = all(re.search("[\u4e00-\u9fff]", question) for question in questions)
+    return CHINESE if has_han and not re.search("[\u3041-\u30fa]", "".join(questions)) else ENGLISH
+
+
+def reply_start(tokenizer: Tokenizer, needle: Needle, wording: Wording) -> str:
     """The needle up to the answer's first token, so that the model goes on with the very tokens that it can copy."""
-    spelled = tokenizer.prompt(f"{ANSWER} {needle.text}")
-    start = len(ANSWER) + 1 + needle.answer_start
+    spelled = tokenizer.prompt(wording.answer + wording.space + needle.text)
+    start = len(wording.answer + wording.space) + needle.answer_start
     first_token = spelled.span_at(start, start + len(needle.answer)).start
     # An answer that comes first still follows a space in the haystack, so it must follow one in the reply.
-    return spelled.text[len(ANSWER) : spelled.offsets[first_token][0]].strip() or ANSWER
+    return spelled.text[len(wording.answer) : spelled.offsets[first_token][0]].strip() or wording.answer
 
 
 def write_prompts(
-    tokenizer: Tokenizer, needle: Needle, hidings: Sequence[Hiding], start: str
-) -> list[tuple[Prompt, range]]:
-    """Each prompt, ending with the reply's `start`, and the span of the answer in it."""
-    requests = [
-        f"{OPENING}{before} {needle.text}{' ' if after[:1].strip() else ''}{after}{QUESTION}{needle.question}"
-        for before, after in hidings
+    tokenizer: Tokenizer, needle: Needle, question: str, hidings: Sequence[Hiding], start: str, wording: Wording
+) -> list[Written]:
+    """Each prompt ends with the reply's `start`."""
+    first, end = needle.answer_start, needle.answer_start + len(needle.answer)
+    requests = []
+    for before, after in hidings:
+        request = Request(wording.opening + before + wording.space)
+        request.add(needle.text[:first], "needle").add(needle.answer, "needle", "answer").add(
+            needle.text[end:], "needle"
+        )
+        request.add(f"{wording.space if after[:1].strip() else ''}{after}\n\n")
+        requests.append(request.add(wording.question + question, "question"))
+    return [
+        Written(each.text, each.ids, each.spans["answer"], Focus(each.query("question"), each.spans["needle"]))
+        for each in write_requests(tokenizer, requests, start, wording.answer, wording.space)
     ]
-    if tokenizer.has_chat_template:
-        reply = [{"role": "assistant", "content": start}] if start else []
-        conversations = [[{"role": "user", "content": request}, *reply] for request in requests]
-        prompts = tokenizer.chat_many(conversations, control_tokens=False, **TEMPLATE_VARIABLES)
-    else:
-        ending = f"\n{ANSWER} {start.removeprefix(ANSWER)}".rstrip()
-        prompts = [tokenizer.prompt(request + ending) for request in requests]
-
-    def answer_span(prompt: Prompt, request: str, hiding: Hiding) -> range:
-        if (request_start := prompt.text.find(request)) < 0:
-            raise MinillmError("this model's chat template rewrites the user's text, so the answer cannot be located")
-        offset = request_start + len(OPENING) + len(hiding.before) + 1 + needle.answer_start
-        return prompt.span_at(offset, offset + len(needle.answer))
-
-    return list(zip(prompts, map(answer_span, prompts, requests, hidings), strict=True))

@@ -1,55 +1,72 @@
-"""Judging one trial: when the reply ends, whether it holds the answer, and which heads copied it."""
+"""The ways of scoring a head. Each is one entry of SCORES, and all read the same run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from minillm.analysis.retrieval.settings import Gate
 from minillm.analysis.retrieval.trials import Trial
-from minillm.analysis.retrieval.words import distinctive_words, recall, words
-from minillm.text import Tokenizer
-
-PASS_MARK = 50  # a trial passes with a recall strictly above this
+from minillm.model import Seen
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Outcome:
+class Evidence(NamedTuple):
     trial: Trial
     reply_ids: list[int]
-    reply: str
-    recall: float  # of all the answer's words, from 0 to 100
-    distinctive_recall: float
-    passed: bool
-    scores: Tensor  # [layer, head] float64
+    seen: Seen
+    null_focus: Tensor | None  # the trial's focus under a question that asks nothing
 
 
-def stop_rule(tokenizer: Tokenizer) -> Callable[[Sequence[int]], bool]:
-    """A reply is over at the first line break after some text. End tokens and the step limit end it too."""
-    return lambda reply_ids: "\n" in tokenizer.decode(reply_ids, skip_special=True).lstrip()
-
-
-def score_trial(
-    tokenizer: Tokenizer, trial: Trial, reply_ids: Sequence[int], strongest: Tensor, gate: Gate = "distinctive"
-) -> Outcome:
-    """`strongest` [step, layer, head] is the key with the most weight in the row that produced each token."""
-    needle, reply = trial.needle, tokenizer.decode(reply_ids, skip_special=True, mid_text=True)
-    plain = recall(words(needle.answer), reply)
-    distinctive = recall(distinctive_words(needle.answer, needle.question), reply)
-    return Outcome(
-        trial=trial,
-        reply_ids=list(reply_ids),
-        reply=reply,
-        recall=plain,
-        distinctive_recall=distinctive,
-        passed=(plain if gate == "paper" else distinctive) > PASS_MARK,
-        scores=copied(trial.prompt_ids, trial.span, reply_ids, strongest).double().mean(-1),
-    )
+class Score(NamedTuple):
+    title: str
+    watch: Callable[[Trial], dict[str, Any]]  # the arguments of the Watch that it needs
+    measure: Callable[[Evidence], Tensor]  # [observation, layer, head]; a head's score is the mean of all trials'
+    needs_reply: bool  # If so, only trials that pass count.
 
 
 def copied(prompt_ids: Sequence[int], span: range, reply_ids: Sequence[int], strongest: Tensor) -> Tensor:
-    """[layer, head, answer token]: whether the head ever looked hardest at that token while the model wrote it."""
+    """[layer, head, answer token]: whether the head ever looked hardest at that token while the model wrote it.
+
+    `strongest` [step, layer, head] is the key with the most weight in the row that produced each token.
+    """
     same_token = torch.tensor(reply_ids)[:, None] == torch.tensor(prompt_ids[span.start : span.stop])  # [step, answer]
     looked = strongest[..., None] == torch.tensor(span)  # [step, layer, head, answer]
     return (looked & same_token[:, None, None]).any(0)
+
+
+def filtered_sum(x: Tensor) -> Tensor:
+    """Over the last axis, without entries two deviations or more below the mean. Where none differ, all count."""
+    deviation = x.std(-1, keepdim=True) if x.shape[-1] > 1 else torch.zeros_like(x)
+    return (x * ((x > x.mean(-1, keepdim=True) - 2 * deviation) | (deviation == 0))).sum(-1)
+
+
+def copies_in(evidence: Evidence) -> Tensor:
+    trial, reply_ids, seen, _ = evidence
+    return copied(trial.prompt_ids, trial.span, reply_ids, seen.top_index[..., 0])
+
+
+def _logit_contribution(evidence: Evidence) -> Tensor:
+    """At each step that writes a token of the answer: what comes from the answer, above other keys' fair share."""
+    trial, reply_ids, seen, _ = evidence
+    inside, whole = seen.contribution["answer"], seen.contribution[None]
+    n_other_keys = len(trial.prompt_ids) - len(trial.span) + torch.arange(len(reply_ids))[:, None, None]
+    steps = torch.isin(torch.tensor(reply_ids), torch.tensor(trial.prompt_ids[trial.span.start : trial.span.stop]))
+    return (inside - len(trial.span) / n_other_keys * (whole - inside))[steps]
+
+
+def _query_focused_mass(evidence: Evidence) -> Tensor:
+    assert evidence.seen.focus is not None
+    assert evidence.null_focus is not None
+    return filtered_sum(evidence.seen.focus - evidence.null_focus)[None]
+
+
+SCORES = {
+    "copy": Score("Copy score", lambda trial: {"top_k": 1}, lambda e: copies_in(e).double().mean(-1)[None], True),
+    "logit": Score(
+        "Logit contribution",
+        lambda trial: {"spans": {"answer": trial.span}, "contribution": True},
+        _logit_contribution,
+        True,
+    ),
+    "query": Score("Query-focused mass", lambda trial: {"focus": trial.focus}, _query_focused_mass, False),
+}

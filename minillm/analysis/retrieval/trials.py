@@ -2,23 +2,25 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from minillm.analysis.retrieval.grids import GRIDS, Cell
 from minillm.analysis.retrieval.haystack import Haystack, load_haystack
-from minillm.analysis.retrieval.needles import COLUMNS, NEEDLES, Needle, read_needles
-from minillm.analysis.retrieval.prompts import Hiding, reply_start, write_prompts
+from minillm.analysis.retrieval.needles import COLUMNS, Needle, needles_from
+from minillm.analysis.retrieval.prompts import NULL_QUESTION, Hiding, reply_start, wording_for, write_prompts
 from minillm.analysis.retrieval.settings import SHORTEST_LENGTH, USUAL_LENGTH, Settings
 from minillm.errors import MinillmError
+from minillm.model import Focus
 from minillm.text import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 MAX_PROMPT_TOKENS = 400_000_000  # of all trials together; each takes 8 bytes
 JUNCTION_TOKENS = 8  # text may take a few more tokens once it is cut and joined
+_BLANK = Hiding("…", " …")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class Trial:
     reply_start: str  # the words that are put in the model's mouth, at the end of the prompt
     prompt_ids: list[int]
     span: range  # the answer's tokens in the prompt
+    focus: Focus  # from the question onto the needle
+    null_question: list[int]  # the tokens that take the question's place for calibration
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,19 +61,20 @@ class Plan:
 def build_trials(tokenizer: Tokenizer, context_limit: int, **options: Any) -> Plan:
     """Write the prompts for a model whose context holds `context_limit` tokens. The options are those of Settings."""
     settings = Settings(**options)
-    needles = _needles(settings.needles)
-    starts = {needle: reply_start(tokenizer, needle) if settings.prime else "" for needle in needles}
-    frames = [write_prompts(tokenizer, needle, [Hiding("…", " …")], starts[needle])[0] for needle in needles]
-    for needle, (_, span) in zip(needles, frames, strict=True):
+    needles = needles_from(settings.needles)
+    wording = wording_for(needles)
+    starts = {needle: reply_start(tokenizer, needle, wording) if settings.prime else "" for needle in needles}
+    frames = [write_prompts(tokenizer, each, each.question, [_BLANK], starts[each], wording)[0] for each in needles]
+    for needle, (_, _, span, _) in zip(needles, frames, strict=True):
         if len(span) > settings.max_tokens:
             raise MinillmError(
                 f"the answer {needle.answer!r:.60} has {len(span)} tokens, and a reply only {settings.max_tokens}: "
                 "raise --max-tokens"
             )
-    reserved = max(len(prompt.ids) for prompt, _ in frames) + settings.max_tokens + JUNCTION_TOKENS
+    reserved = max(len(frame.ids) for frame in frames) + settings.max_tokens + JUNCTION_TOKENS
     max_length = _max_length(settings.max_length, context_limit, reserved)
 
-    cells = list(GRIDS[settings.grid](max_length))
+    cells = list(GRIDS[settings.grid](max_length, *filter(None, [settings.lengths])))
     if (total := len(needles) * sum(cell.length + reserved for cell in cells)) > MAX_PROMPT_TOKENS:
         raise MinillmError(
             f"the prompts would have {total:,} tokens in all, and the limit is {MAX_PROMPT_TOKENS:,}: "
@@ -87,17 +92,8 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, **options: Any) -> Pl
         needles=needles,
         max_length=max_length,
         haystack_text=haystack.text,
-        template={"chat_template": tokenizer.chat_template, "prompt": frames[0][0].text},
+        template={"chat_template": tokenizer.chat_template, "prompt": frames[0].text},
     )
-
-
-def _needles(given: str | Path | Sequence[Needle] | None) -> tuple[Needle, ...]:
-    if isinstance(given, str | Path):
-        return read_needles(given)
-    needles = NEEDLES if given is None else tuple(given)
-    if not needles or not all(isinstance(needle, Needle) for needle in needles) or len(set(needles)) < len(needles):
-        raise MinillmError("needles must be a file, or one or more different Needle(text, question, answer)")
-    return needles
 
 
 def _max_length(asked: int | None, context_limit: int, reserved: int) -> int:
@@ -124,9 +120,11 @@ def _trials(
 ) -> Iterator[Trial]:
     hidings = [Hiding(haystack.text[:offset], haystack.text[offset:end]) for offset, end in places]
     shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
+    wording = wording_for(list(starts))
     for needle, start in starts.items():
-        prompts = write_prompts(tokenizer, needle, hidings, start)
-        for ((offset, end), cell), (prompt, span) in zip(places.items(), prompts, strict=True):
+        prompts = write_prompts(tokenizer, needle, needle.question, hidings, start, wording)
+        (null,) = write_prompts(tokenizer, needle, NULL_QUESTION, [_BLANK], start, wording)
+        for ((offset, end), cell), prompt in zip(places.items(), prompts, strict=True):
             yield Trial(
                 needle=needle,
                 length=cell.length,
@@ -134,5 +132,7 @@ def _trials(
                 achieved_depth=100 * haystack.tokens_before(offset) / max(haystack.tokens_before(end), 1),
                 reply_start=start,
                 prompt_ids=[shared_ints[token] for token in prompt.ids],
-                span=span,
+                span=prompt.answer,
+                focus=prompt.focus,
+                null_question=null.ids[null.focus.queries.start : null.focus.queries.stop],
             )

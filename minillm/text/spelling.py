@@ -4,8 +4,9 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minillm.model.cache import common_prefix
-from minillm.text import Message, Prompt, Tokenizer
+from minillm.text.prompt import Prompt
+from minillm.text.template import Message
+from minillm.text.tokenizer import Tokenizer
 
 STAND_IN = "\ufdd1"  # a noncharacter, which no template holds
 JOINER = "\u200d"
@@ -31,11 +32,10 @@ def message_spans(tokenizer: Tokenizer, messages: Sequence[Message], prompt: Pro
     return spans
 
 
-def spell(tokenizer: Tokenizer, ids: Sequence[int], start: int = 0) -> list[Piece]:
-    """The pieces of tokens that begin at position `start`."""
-    decoder, pieces, first = tokenizer.stream_decoder(mid_text=start > 0), list[Piece](), start
-    for end, token in enumerate(ids, start + 1):
-        is_last = end == start + len(ids)
+def spell(tokenizer: Tokenizer, ids: Sequence[int], mid_text: bool = False) -> list[Piece]:
+    decoder, pieces, first = tokenizer.stream_decoder(mid_text=mid_text), list[Piece](), 0
+    for end, token in enumerate(ids, 1):
+        is_last = end == len(ids)
         text = decoder.push(token) + (decoder.flush() if is_last else "")
         if text and pieces and _is_attached(pieces[-1].text[-1], text[0]):
             before = pieces.pop()
@@ -47,7 +47,9 @@ def spell(tokenizer: Tokenizer, ids: Sequence[int], start: int = 0) -> list[Piec
 
 
 def _n_alike(first: str, second: str) -> int:
-    return common_prefix(list(map(ord, first)), list(map(ord, second)))
+    return next(
+        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
 
 
 def _is_attached(before: str, after: str) -> bool:

@@ -1,0 +1,59 @@
+"""An experiment's request to a model, written piece by piece so that the tokens of each part are known."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from minillm.errors import MinillmError
+from minillm.text import Tokenizer
+from minillm.text.tokenizer import BATCH
+
+# Some templates write today's date, which would change the results daily, or let the model think past its reply's end.
+TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
+
+
+class Request:
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+        self.parts: dict[Hashable, tuple[int, int]] = {}  # characters
+
+    def add(self, text: str, *names: Hashable) -> "Request":
+        """Add text, which begins or extends each of the named parts."""
+        for name in names:
+            self.parts[name] = self.parts.get(name, (len(self.text),))[0], len(self.text) + len(text)
+        self.text += text
+        return self
+
+
+class Encoded(NamedTuple):
+    text: str
+    ids: list[int]
+    spans: dict[Hashable, range]
+    reply_from: int  # the first token of the words that the reply was started with
+
+    def query(self, first_part: Hashable) -> range:
+        """From a part to where the reply starts."""
+        return range(self.spans[first_part].start, self.reply_from)
+
+
+def write_requests(
+    tokenizer: Tokenizer, requests: Sequence[Request], start: str = "", lead: str = "Answer:", space: str = " "
+) -> Iterator[Encoded]:
+    """Each as a user's turn, with the reply begun by `start`. Without a chat template, `lead` opens the reply."""
+    reply = [{"role": "assistant", "content": start}] if start else []
+    for first in range(0, len(requests), BATCH):
+        some = requests[first : first + BATCH]
+        if tokenizer.has_chat_template:
+            conversations = [[{"role": "user", "content": request.text}, *reply] for request in some]
+            prompts = tokenizer.chat_many(conversations, control_tokens=False, **TEMPLATE_VARIABLES)
+        else:
+            ending = f"\n{lead}{space}{start.removeprefix(lead).lstrip()}".rstrip()
+            prompts = [tokenizer.prompt(request.text + ending) for request in some]
+        for request, prompt in zip(some, prompts, strict=True):
+            if (offset := prompt.text.find(request.text.strip())) < 0:
+                raise MinillmError(
+                    "this model's chat template rewrites the user's text, so its parts cannot be located"
+                )
+            offset -= len(request.text) - len(request.text.lstrip())
+            spans = {name: prompt.span_at(max(offset + a, 0), offset + b) for name, (a, b) in request.parts.items()}
+            unprimed = prompt.span_at(0, len(prompt.text.removesuffix(start).rstrip(" ")))
+            yield Encoded(prompt.text, prompt.ids, spans, unprimed.stop)

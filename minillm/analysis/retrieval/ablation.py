@@ -1,0 +1,189 @@
+"""Whether the heads cause retrieval: mask the top ones, and as many others at random."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from statistics import fmean
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from minillm.analysis.results import Rows, Run, describe_run, digest_of
+from minillm.analysis.retrieval.exchange import HeadScores, HeadSource, head_scores
+from minillm.analysis.retrieval.judging import Verdict, judge, stop_rule
+from minillm.analysis.retrieval.needles import COLUMNS, NEEDLES, Needle
+from minillm.analysis.retrieval.ranking import head_name
+from minillm.analysis.retrieval.settings import SHORTEST_LENGTH
+from minillm.analysis.retrieval.shortcut import quick_heads
+from minillm.analysis.retrieval.trials import Plan, build_trials
+from minillm.analysis.statistics import Interval, bootstrap
+from minillm.analysis.sweep import Sweep, in_groups
+from minillm.decoding import Sampling, generate_each, generate_many
+from minillm.errors import MinillmError, check_choice, check_range
+from minillm.model import Transformer
+from minillm.model.hooks import Hook, MaskMode, Scope, Where, mask_heads_by_prompt
+from minillm.model.watch import Head
+from minillm.text import Tokenizer
+
+COUNTS = (1, 2, 5, 10, 15, 20, 30, 50, 100)  # the curve has the last three of these below the top count
+DEFAULTS = {"needles": "held-out", "lengths": 4}
+MAX_CONTROLS = 100
+
+
+class Condition(NamedTuple):
+    kind: str  # none, top or random
+    heads: list[Head]
+    control: int | None = None  # which random draw
+
+
+@dataclass(frozen=True, eq=False)
+class Ablation:
+    run: Run
+    plan: Plan
+    conditions: list[Condition]
+    verdicts: list[list[Verdict]]  # [condition, trial]
+
+    @property
+    def counts(self) -> list[int]:
+        return sorted({len(condition.heads) for condition in self.conditions if condition.heads})
+
+    def verdicts_of(self, kind: str, count: int) -> list[list[Verdict]]:
+        pairs = zip(self.conditions, self.verdicts, strict=True)
+        return [own for each, own in pairs if len(each.heads) == count and (each.kind == kind or not count)]
+
+    def recall(self, kind: str, count: int) -> Interval:
+        """From 0 to 100, with controls averaged. The interval is over trials, for these needles and these draws."""
+        by_trial = [
+            fmean(each.gated_recall for each in own) for own in zip(*self.verdicts_of(kind, count), strict=True)
+        ]
+        return bootstrap(by_trial, seed=self.plan.settings.seed)
+
+    def by_control(self, count: int) -> list[float]:
+        return [fmean(each.gated_recall for each in own) for own in self.verdicts_of("random", count)]
+
+    def summary(self) -> dict[str, Any]:
+        def at(count: int) -> dict[str, float]:
+            return {kind: self.recall(kind, count).mean for kind in ("top", "random")}
+
+        return {
+            "n_trials": len(self.plan.trials),
+            "recall": {"none": self.recall("none", 0).mean, **at(self.counts[-1])},
+            "curve": [{"k": count, **at(count), "controls": self.by_control(count)} for count in self.counts],
+            "conditions": [
+                {**each._asdict(), "heads": [head_name(*h) for h in each.heads]} for each in self.conditions
+            ],
+        }
+
+    def tables(self) -> dict[str, Rows]:
+        points = [("none", 0), *product(("top", "random"), self.counts)]
+        columns = ("masked", "k", "recall", "low", "high")
+        curve = [dict(zip(columns, (*point, *self.recall(*point)), strict=True)) for point in points]
+        trials = (
+            {
+                "masked": condition.kind,
+                "k": len(condition.heads),
+                "control": condition.control,
+                "item": self.plan.needles.index(trial.needle),
+                "length": trial.length,
+                "depth": trial.depth,
+                **verdict._asdict(),
+            }
+            for condition, own in zip(self.conditions, self.verdicts, strict=True)
+            for trial, verdict in zip(self.plan.trials, own, strict=True)
+        )
+        return {"recall.csv": curve, "trials.jsonl": trials}
+
+
+def ablate(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    heads: HeadSource | None = None,
+    *,
+    top: int = 10,
+    controls: int = 3,
+    mode: MaskMode = "uniform",
+    scope: Scope = "decode",
+    sweep: Sweep | None = None,
+    **options: Any,
+) -> Ablation:
+    """Without `heads`, a short detection finds them first. The other options are those of Settings."""
+    check_choice("mode", mode, get_args(MaskMode))
+    check_choice("scope", scope, get_args(Scope))
+    check_range("--top", top, 1, model.config.n_layers * model.config.n_heads // 2)
+    check_range("--controls", controls, 1, MAX_CONTROLS)
+    given, sweep = None if heads is None else head_scores(heads), sweep or Sweep()
+    options = DEFAULTS | {key: value for key, value in options.items() if value is not None}
+    plan = build_trials(tokenizer, model.config.context_limit, **options)
+    used = tuple(Needle(*(each[column] for column in COLUMNS)) for each in given.needles) if given else NEEDLES
+    if reused := {needle.text for needle in used} & {needle.text for needle in plan.needles}:
+        raise MinillmError(f"detection chose the heads on the needle {min(reused)!r:.60}: ablate with other needles")
+    if given:
+        given.check(model.config)
+
+    settings = {**plan.describe(), "top": top, "controls": controls, "mode": mode, "scope": scope}
+    settings["heads_sha256"] = given and digest_of([given.top(), sorted(given.retrieval_heads)])
+    run = sweep.begin(describe_run("ablate", model, settings, template=plan.template))
+    conditions = _conditions(model, given or quick_heads(model, tokenizer, sweep), top, controls, plan.settings.seed)
+    means = mean_outputs(model, tokenizer, plan, used or NEEDLES, scope) if mode == "mean" else None
+
+    def replies_under(name: str, together: Sequence[Condition]) -> list[list[list[int]]]:
+        """[trial, condition]"""
+
+        def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
+            masks = [each.heads for each in together] * (len(todo) if len(together) > 1 else 1)
+            prompts = [plan.trials[index].prompt_ids for index in todo for _ in together]
+            hook = mask_heads_by_prompt(masks, mode, scope, means)
+            replies = generate_each(model, prompts, hooks=[hook], **_decoding(tokenizer, plan))
+            return ((todo[place], [each.tokens for each in own]) for place, own in in_groups(replies, len(together)))
+
+        return sweep.map(name, [trial.prompt_ids for trial in plan.trials], work)
+
+    # Masks that leave the prompt alone can share its prefill.
+    groups = [conditions] if scope == "decode" else [[each] for each in conditions]
+    names = ["Masked trials"] if scope == "decode" else [f"Mask {n + 1} of {len(groups)}" for n in range(len(groups))]
+    by_condition = [own for each in map(replies_under, names, groups) for own in zip(*each, strict=True)]
+    verdicts = [
+        [judge(tokenizer, trial.needle, ids, plan.settings.gate) for trial, ids in zip(plan.trials, own, strict=True)]
+        for own in by_condition
+    ]
+    return Ablation(run, plan, conditions, verdicts)
+
+
+def mean_outputs(
+    model: Transformer, tokenizer: Tokenizer, plan: Plan, needles: Sequence[Needle], scope: Scope
+) -> Tensor:
+    """[layer, H, D]: each head's mean output on other needles, over the rows that the scope masks."""
+    config, longest = model.config, max(len(needle.answer.encode()) for needle in needles)
+    smaller = {"grid": "lattice", "lengths": 2, "max_length": max(plan.max_length // 2, SHORTEST_LENGTH)}
+    options = vars(plan.settings) | smaller | {"needles": needles, "max_tokens": longest + 1}
+    others = build_trials(tokenizer, config.context_limit, **options)
+    sums, counts = torch.zeros(config.n_layers, config.n_heads, config.head_size), torch.zeros(config.n_layers, 1, 1)
+
+    def add(x: Tensor, where: Where) -> None:
+        sums[where.layer] += x.float().sum(0).cpu()
+        counts[where.layer] += len(x)
+
+    prompts = [trial.prompt_ids for trial in others.trials]
+    generate_many(model, prompts, hooks=[Hook("heads", add, scope=scope)], **_decoding(tokenizer, plan))
+    return sums / counts
+
+
+def _decoding(tokenizer: Tokenizer, plan: Plan) -> dict[str, Any]:
+    return {"max_tokens": plan.settings.max_tokens, "sampling": Sampling.greedy(), "stop": stop_rule(tokenizer)}
+
+
+def _conditions(model: Transformer, scores: HeadScores, top: int, n_controls: int, seed: int) -> list[Condition]:
+    if len(best := scores.top(top)) < top:
+        raise MinillmError(f"only {len(best)} heads score above 0: lower --top")
+    every = product(range(model.config.n_layers), range(model.config.n_heads))
+    pool = [head for head in every if head not in best and head not in scores.retrieval_heads]
+    if len(pool) < top:
+        raise MinillmError(f"only {len(pool)} heads are left to draw controls from: lower --top")
+    draws = [random.Random(f"{seed}/{control}").sample(pool, top) for control in range(n_controls)]
+    conditions = [Condition("none", [])]
+    for count in [*[each for each in COUNTS if each < top][-3:], top]:
+        conditions += [Condition("top", best[:count])]
+        conditions += [Condition("random", draw[:count], control) for control, draw in enumerate(draws)]
+    return conditions

@@ -1,0 +1,35 @@
+"""When a reply ends, and whether it holds the answer."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from minillm.analysis.retrieval.needles import Needle
+from minillm.analysis.retrieval.settings import Gate
+from minillm.analysis.words import distinctive_words, recall, words
+from minillm.text import Tokenizer
+
+PASS_MARK = 50  # a trial passes with a recall strictly above this
+
+
+class Verdict(NamedTuple):
+    reply_ids: list[int]
+    reply: str
+    recall: float  # of all the answer's words, from 0 to 100
+    distinctive_recall: float
+    gated_recall: float  # whichever of the two the gate goes by
+
+    @property
+    def passed(self) -> bool:
+        return self.gated_recall > PASS_MARK
+
+
+def stop_rule(tokenizer: Tokenizer) -> Callable[[Sequence[int]], bool]:
+    """A reply is over at the first line break after some text. End tokens and the step limit end it too."""
+    return lambda reply_ids: "\n" in tokenizer.decode(reply_ids, skip_special=True).lstrip()
+
+
+def judge(tokenizer: Tokenizer, needle: Needle, reply_ids: Sequence[int], gate: Gate = "distinctive") -> Verdict:
+    reply = tokenizer.decode(reply_ids, skip_special=True, mid_text=True)
+    plain = recall(words(needle.answer), reply)
+    distinctive = recall(distinctive_words(needle.answer, needle.question), reply)
+    return Verdict(list(reply_ids), reply, plain, distinctive, plain if gate == "paper" else distinctive)

@@ -1,0 +1,111 @@
+"""Query-focused heads (Zhang et al. 2025) from questions whose relevant documents are known."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minillm.analysis.records import Record, read_records
+from minillm.analysis.requests import Encoded, Request, write_requests
+from minillm.analysis.results import describe_run, digest_of
+from minillm.analysis.retrieval.detection import Detection
+from minillm.analysis.retrieval.prompts import NULL_QUESTION
+from minillm.analysis.retrieval.ranking import Ranking
+from minillm.analysis.retrieval.scoring import filtered_sum
+from minillm.analysis.sweep import Sweep, in_groups
+from minillm.decoding import generate_each
+from minillm.errors import MinillmError
+from minillm.model import Focus, Transformer, Watch
+from minillm.text import Tokenizer
+
+OPENING = "Here are some documents.\n\n"
+INSTRUCTION = "Find what the documents above say that bears on this query.\n\nQuery: "
+
+
+class Example(NamedTuple):
+    question: str
+    documents: Sequence[str]
+    gold: Sequence[int] = ()  # indices of the relevant documents
+
+
+def read_examples(path: str | Path) -> list[Example]:
+    """QRHead's layout: question, paragraphs of idx, title and paragraph_text, and gt_docs."""
+    return list(map(_example, read_records(Path(path).expanduser(), ("question", "paragraphs", "gt_docs"))))
+
+
+def detect_labelled(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    examples: str | Path | Sequence[Example],
+    *,
+    calibrate: bool = True,
+    filtered: bool = True,
+    seed: int = 0,
+    sweep: Sweep | None = None,
+) -> Detection:
+    """Rank the heads by their mass on the gold documents."""
+    items = read_examples(examples) if isinstance(examples, str | Path) else list(examples)
+    if not items or not all(item.gold for item in items):
+        raise MinillmError("give one or more examples, each with a gold document")
+    settings = {"scores": ["query"], "examples_sha256": digest_of(items), "calibrate": calibrate, "filtered": filtered}
+    sweep = sweep or Sweep()
+    run = sweep.begin(describe_run("detect", model, {**settings, "seed": seed}))
+
+    def gold_mass(index: int, by_document: list[Tensor]) -> Tensor:
+        gold = [by_document[place] for place in items[index].gold]
+        return torch.stack([filtered_sum(x) if filtered else x.sum(-1) for x in gold]).sum(0)
+
+    values = query_attention(model, tokenizer, items, gold_mass, calibrate, sweep)
+    return Detection(run, model.config, {"query": Ranking(torch.stack(values), list(range(len(items))), seed)})
+
+
+def query_attention(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    examples: Sequence[Example],
+    reduce: Callable[[int, list[Tensor]], Any],
+    calibrate: bool,
+    sweep: Sweep,
+) -> list[Any]:
+    """For each example, `reduce(index, the query's mean attention [layer, head, token] on each document)`."""
+    prompts = [_prompts(tokenizer, example, calibrate) for example in examples]
+    for number, own in enumerate(prompts, 1):
+        if (length := max(len(each.ids) for each in own)) > model.config.context_limit:
+            raise MinillmError(
+                f"example {number} has {length:,} tokens, and the context {model.config.context_limit:,}"
+            )
+
+    def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
+        flat = [each for index in todo for each in prompts[index]]
+        watches = [Watch(focus=Focus(each.query("query"), range(each.spans["documents"].stop))) for each in flat]
+        replies = generate_each(model, [each.ids for each in flat], max_tokens=1, watch=watches)
+        for place, own in in_groups(replies, 1 + calibrate):
+            asked, *null = (reply.focus for reply in own)
+            index, weights = todo[place], asked - sum(null)
+            spans = [prompts[index][0].spans[number] for number in range(len(examples[index].documents))]
+            yield index, reduce(index, [weights[..., span.start : span.stop] for span in spans])
+
+    return sweep.map("Queries", [own[0].ids for own in prompts], work)
+
+
+def _prompts(tokenizer: Tokenizer, example: Example, calibrate: bool) -> list[Encoded]:
+    def request(question: str) -> Request:
+        written = Request(OPENING)
+        for place, document in enumerate(example.documents):
+            written.add(f"[{place + 1}] {document}", place, "documents").add("\n\n")
+        return written.add(INSTRUCTION + question, "query")
+
+    return list(write_requests(tokenizer, list(map(request, [example.question, NULL_QUESTION][: 1 + calibrate]))))
+
+
+def _example(record: Record) -> Example:
+    paragraphs = record.records("paragraphs")
+    names = [each.text("idx") for each in paragraphs]
+    gold = list(dict.fromkeys(record.texts("gt_docs")))
+    if not gold or any(names.count(name) != 1 for name in gold):
+        raise record.error("gt_docs must name one or more paragraphs, each by an idx that only it has")
+    titles = [f"{each.text('title')}\n" if each.has("title") else "" for each in paragraphs]
+    documents = [title + each.text("paragraph_text").strip() for title, each in zip(titles, paragraphs, strict=True)]
+    return Example(record.text("question").strip(), documents, list(map(names.index, gold)))

@@ -1,0 +1,83 @@
+"""Heads in the order of one score, and how sure that order is."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minillm.analysis.statistics import Interval, bootstrap
+
+RETRIEVAL_THRESHOLD = 0.1  # a retrieval head's copy score is above this
+TOP = 10  # the heads that two halves are compared on
+N_SPLITS = 24
+
+
+class RankedHead(NamedTuple):
+    layer: int
+    head: int
+    score: float
+    low: float  # of the 95% interval
+    high: float
+    frequency: float  # the share of observations above 0
+
+    @property
+    def name(self) -> str:
+        return head_name(self.layer, self.head)
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    values: Tensor  # [observation, layer, head]
+    clusters: list[int]  # Observations of one cluster, such as a needle, are not independent.
+    seed: int = 0
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """[layer, head]"""
+        return self.values.double().mean(0)
+
+    @cached_property
+    def interval(self) -> Interval:
+        return bootstrap(self.values.numpy(), self.clusters, seed=self.seed)
+
+    @cached_property
+    def by_head(self) -> dict[tuple[int, int], RankedHead]:
+        columns = self.scores.numpy(), self.interval.low, self.interval.high, (self.values > 0).numpy().mean(0)
+        return {(i, j): RankedHead(i, j, *(float(x[i, j]) for x in columns)) for i, j in np.ndindex(self.scores.shape)}
+
+    @cached_property
+    def heads(self) -> list[RankedHead]:
+        """Best first, without those that score exactly 0."""
+        return sorted((head for head in self.by_head.values() if head.score), key=lambda head: -head.score)
+
+    @cached_property
+    def split_half(self) -> float | None:
+        """The share of the top heads that two halves of the clusters agree on, averaged over random splits."""
+        labels, rng, clusters = sorted(set(self.clusters)), np.random.default_rng(self.seed), np.array(self.clusters)
+        if len(labels) < 2 or not self.heads:
+            return None
+        chosen = (rng.permutation(labels)[: len(labels) // 2] for _ in range(N_SPLITS))
+        halves = (torch.from_numpy(np.isin(clusters, each)) for each in chosen)
+        count = min(TOP, len(self.heads))
+        return float(np.mean([overlap(self.values[h].mean(0), self.values[~h].mean(0), count) for h in halves]))
+
+    def by_kv_head(self, n_kv_heads: int) -> Tensor:
+        """[layer, KV head]: the best score in each group, since one head that retrieves needs the group's cache."""
+        return self.scores.view(len(self.scores), n_kv_heads, -1).amax(-1)
+
+
+def overlap(first: Tensor, second: Tensor, count: int) -> float:
+    """The share of `count` places that two tables' best heads have in common. A head at 0 or below takes no place."""
+
+    def best(table: Tensor) -> set[int]:
+        values, order = torch.sort(table.flatten(), descending=True, stable=True)
+        return set(order[:count][values[:count] > 0].tolist())
+
+    return len(best(first) & best(second)) / count
+
+
+def head_name(layer: int, head: int) -> str:
+    return f"{layer}-{head}"

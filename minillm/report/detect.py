@@ -1,0 +1,110 @@
+"""The report of a detection."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PatchCollection
+from matplotlib.patches import Rectangle
+
+from minillm.analysis.retrieval import Detection, Outcome
+from minillm.analysis.retrieval.exchange import EXPORTS, export
+from minillm.analysis.retrieval.judging import PASS_MARK
+from minillm.analysis.retrieval.ranking import RETRIEVAL_THRESHOLD, TOP
+from minillm.analysis.retrieval.scoring import SCORES
+from minillm.report.figures import INK, SUCCESS, WIDTH, add_scale, heat_map
+from minillm.report.page import Report
+
+DATA = ("heads.csv", "trials.jsonl", *EXPORTS)
+FIGURES = ("heads", "kv_heads", "accuracy")
+PICKABLE_HEADS = 64
+
+
+class Tile(NamedTuple):
+    """The trials of one length and depth, and the depths that they stand for on the map."""
+
+    length: int
+    top: float
+    bottom: float
+    accuracy: float  # percent of trials that passed
+
+
+def draw(detection: Detection, report: Report) -> None:
+    config = detection.config
+    export(detection, report.folder)
+    report.values = {"threshold": RETRIEVAL_THRESHOLD, "pass_mark": PASS_MARK, "scores": SCORES, "top": TOP}
+    if detection.ranking:
+        with report.figure("heads", _height(config.n_heads, config.n_layers)) as axes:
+            draw_heads(axes, detection)
+    if detection.ranking and config.n_kv_heads < config.n_heads:
+        with report.figure("kv_heads", _height(config.n_kv_heads, config.n_layers)) as axes:
+            heat_map(axes, detection.rankings[detection.ranked_by].by_kv_head(config.n_kv_heads).T, "Best score")
+            axes.set(xlabel="Layer", ylabel="KV head")
+    if any(outcome.verdict for outcome in detection.outcomes):
+        with report.figure("accuracy", 3.6) as axes:
+            draw_accuracy(axes, detection.outcomes)
+    if "copy" in detection.rankings and detection.rankings["copy"].heads:
+        report.data = _copies(detection)
+
+
+def draw_heads(axes: Axes, detection: Detection) -> None:
+    highest = 1.0 if detection.ranked_by == "copy" else float(detection.scores.abs().max())
+    heat_map(axes, detection.scores.T, SCORES[detection.ranked_by].title, highest=highest)
+    for rank, head in enumerate(detection.ranking[:TOP] if max(detection.scores.shape) <= 48 else [], 1):
+        colour = "white" if head.score > 0.45 * highest else INK
+        axes.text(head.layer, head.head, str(rank), color=colour, ha="center", va="center_baseline", size=8)
+    axes.set(xlabel="Layer", ylabel="Head")
+
+
+def _height(n_rows: int, n_columns: int) -> float:
+    return float(np.clip(0.85 * WIDTH * n_rows / n_columns, 1.2, 6.5)) + 0.5
+
+
+def _copies(detection: Detection) -> dict[str, Any]:
+    """For each trial and each of the best heads, a digit for each piece of the answer: 1 if the head copied it."""
+    heads = detection.rankings["copy"].heads[:PICKABLE_HEADS]
+    places, trials = tuple(zip(*(head[:2] for head in heads), strict=True)), []
+    for outcome, pieces in zip(detection.outcomes, detection.spellings, strict=True):
+        assert outcome.copied is not None
+        assert outcome.verdict
+        trial, by_piece = outcome.trial, [outcome.copied.numpy()[places][:, piece.tokens].any(1) for piece in pieces]
+        trials.append(
+            {
+                "label": f"{trial.needle.answer[:30]} · {trial.length:,} tokens, {trial.achieved_depth:.0f}% deep",
+                "passed": outcome.passed,
+                "reply": outcome.verdict.reply,
+                "pieces": [piece.text for piece in pieces],
+                "copied": ["".join(map(str, row)) for row in np.array(by_piece, dtype=int).T.tolist()],
+            }
+        )
+    return {"heads": [f"{head.name} ({head.score:.2f})" for head in heads], "trials": trials}
+
+
+def draw_accuracy(axes: Axes, outcomes: Sequence[Outcome]) -> None:
+    tiles = list(accuracy_tiles(outcomes))
+    lengths = sorted({tile.length for tile in tiles})
+    boxes = [Rectangle((lengths.index(tile.length) - 0.5, tile.top), 1, tile.bottom - tile.top) for tile in tiles]
+    mesh = PatchCollection(boxes, cmap=SUCCESS, edgecolor="white", linewidth=0.8)
+    mesh.set(array=[tile.accuracy for tile in tiles], clim=(0, 100))
+    axes.add_collection(mesh)
+    axes.set(xlim=(-0.5, len(lengths) - 0.5), ylim=(100, 0), xlabel="Haystack length (tokens)")
+    axes.set_ylabel("Depth of the needle (%)")
+    axes.set_xticks(range(len(lengths)), [f"{n:,}" if lengths[-1] < 10_000 else f"{n / 1000:.3g}K" for n in lengths])
+    axes.tick_params("x", labelsize=8)
+    add_scale(axes, mesh, "Trials passed (%)")
+
+
+def accuracy_tiles(outcomes: Sequence[Outcome]) -> Iterator[Tile]:
+    """Each length's depths share out its column, so a lattice has one tile at its first length and 16 at its last."""
+    passes: dict[int, dict[float, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for outcome in outcomes:
+        passes[outcome.trial.length][outcome.trial.depth].append(outcome.passed)
+    for length, column in passes.items():
+        depths = sorted(column)
+        edges = [0, *map(fmean, pairwise(depths)), 100]
+        for depth, (top, bottom) in zip(depths, pairwise(edges), strict=True):
+            yield Tile(length, top, bottom, 100 * fmean(column[depth]))
