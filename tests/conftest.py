@@ -59,6 +59,16 @@ def talker(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("talker"), tokenizer=True, num_hidden_layers=4)
 
 
+@pytest.fixture(scope="session")
+def editable(talker, tmp_path_factory):
+    """As `talker`, with weak attention: a token's key then hardly depends on what comes before it, as ROME assumes."""
+    from tests.tiny import edit_weights
+
+    folder = shutil.copytree(talker, tmp_path_factory.mktemp("editable") / "model")
+    edit_weights(folder, lambda weights: {name: x / (30 if "o_proj" in name else 1) for name, x in weights.items()})
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["MINILLM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

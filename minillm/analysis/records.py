@@ -130,6 +130,19 @@ def read_pieces(path: Path) -> Iterator[str]:
         raise MinillmError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_prose(path: Path) -> Iterator[str]:
+    """As `read_pieces`, for a file or for all the .txt files under a folder."""
+    files = [path]
+    if path.is_dir():
+        found = (file for file in path.rglob("*.[tT][xX][tT]") if file.is_file())
+        files = sorted(file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
+        if not files:
+            raise MinillmError(f"{path} holds no .txt file")
+    for file in files:
+        yield from read_pieces(file)
+        yield "\n\n"
+
+
 def read_text(path: Path) -> str:
     buffer = io.StringIO()
     for piece in read_pieces(path):
@@ -137,6 +150,11 @@ def read_text(path: Path) -> str:
         if buffer.tell() > MAX_RECORD_CHARACTERS:
             raise MinillmError(f"{path} is over the limit of {MAX_RECORD_CHARACTERS:,} characters")
     return buffer.getvalue()
+
+
+def holds_records(path: Path) -> bool:
+    """For a flag that takes plain text too, the name decides."""
+    return path.name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".csv", ".tsv"))
 
 
 def read_records(path: Path, columns: Sequence[str]) -> list[Record]:

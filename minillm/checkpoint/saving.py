@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,7 @@ from minillm.text import TOKENIZER_FILES
 
 def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9) -> None:
     """Write the model as it is now, with its source's tokenizer files, into a new or empty folder."""
-    target = Path(folder).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise MinillmError(f"{folder} already exists, and saving never overwrites: choose a new folder")
-    if model.source and target.is_relative_to(model.source.folder):
-        raise MinillmError(f"{folder} is inside the checkpoint that the model came from: choose another folder")
+    target = check_target(model, folder)
     config = config_json(model)
 
     try:
@@ -47,14 +44,35 @@ def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9
         raise MinillmError(f"could not save to {folder}: {error}") from None
 
 
+def check_target(model: Transformer, folder: str | Path) -> Path:
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise MinillmError(f"{folder} already exists, and saving never overwrites: choose a new folder")
+    if model.source and target.is_relative_to(model.source.folder):
+        raise MinillmError(f"{folder} is inside the checkpoint that the model came from: choose another folder")
+    return target
+
+
 def fingerprint(model: Transformer) -> str:
     """A digest of the config and the weights as they are now, whatever their devices and their source."""
-    digest = hashlib.sha256(repr(model.config).encode())
-    for name, parameter in model.named_parameters():
-        digest.update(f"{name} {parameter.dtype}".encode())
-        for chunk in parameter.detach().flatten().split(1 << 24):
-            digest.update(chunk.cpu().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return _digest(repr(model.config), model, None)
+
+
+def weights_fingerprint(model: Transformer) -> str:
+    """A digest of the weights alone, rounded to bfloat16: the same for a checkpoint in that dtype and in float32."""
+    return _digest("", model, torch.bfloat16)
+
+
+def _digest(opening: str, model: Transformer, dtype: torch.dtype | None) -> str:
+    def of(name: str, parameter: Tensor) -> bytes:
+        digest = hashlib.sha256(f"{name} {dtype or parameter.dtype}".encode())
+        for chunk in parameter.detach().flatten().split(1 << 20):
+            digest.update(chunk.to("cpu", dtype).view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
+        parts = threads.map(of, *zip(*model.named_parameters(), strict=True))
+    return hashlib.sha256(opening.encode() + b"".join(parts)).hexdigest()[:32]
 
 
 def config_json(model: Transformer) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from minillm.analysis.records import read_pieces
+from minillm.analysis.records import read_prose
 from minillm.analysis.retrieval.needles import Needle
 from minillm.analysis.retrieval.prompts import wording_for
 from minillm.analysis.retrieval.prose import paragraphs
@@ -63,7 +63,7 @@ def load_haystack(
     """Read a file or a folder of .txt files. With no path, generate prose."""
     if path is None:
         return Haystack(_generated(seed, needles), tokenizer, length, "the built-in haystack")
-    haystack = Haystack(_read(Path(path).expanduser()), tokenizer, length, str(path))
+    haystack = Haystack(read_prose(Path(path).expanduser()), tokenizer, length, str(path))
     for needle in needles:
         if find_phrase(needle.answer, haystack.text):
             raise MinillmError(f"{path} already holds the answer {needle.answer!r}: change the needle or the haystack")
@@ -76,18 +76,6 @@ def _generated(seed: int, needles: Sequence[Needle]) -> Iterator[str]:
             # Set like a plain-text book. On unbroken lines some heads score far higher than they do on one.
             lines = (textwrap.fill(line, LINE_WIDTH, break_on_hyphens=False) for line in paragraph.split("\n"))
             yield "\n".join(lines) + "\n\n"
-
-
-def _read(path: Path) -> Iterator[str]:
-    files = [path]
-    if path.is_dir():
-        found = (file for file in path.rglob("*.[tT][xX][tT]") if file.is_file())
-        files = sorted(file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
-        if not files:
-            raise MinillmError(f"{path} holds no .txt file")
-    for file in files:
-        yield from read_pieces(file)
-        yield "\n\n"
 
 
 def _first_pages(pieces: Iterator[str], tokenizer: Tokenizer, n_tokens: int) -> tuple[str, list[int]]:

@@ -1,0 +1,64 @@
+"""A fact as tokens. The prompt and the target are encoded as one text, and spans come from its offsets."""
+
+import re
+from typing import NamedTuple
+
+from minillm.analysis.facts.fact import Fact
+from minillm.errors import MinillmError
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+MAX_TOKENS = 256  # of a prompt with its target; a trace's work grows with the square of it
+# No space follows an opening mark, or a script that has none: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese.
+_TAKES_NO_SPACE = re.compile(
+    r"(?:[\s(\[{“‘/\-\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef"
+    r"""\U00020000-\U000323af]|\s["'$])\Z"""
+)
+
+
+class Cloze(NamedTuple):
+    prompt: list[int]
+    target: list[int]
+    subject: range
+    start_added: bool = False
+
+    @property
+    def ids(self) -> list[int]:
+        """What the model is fed. The last len(target) rows predict the target."""
+        return self.prompt + self.target[:-1]
+
+
+def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
+    """`start` goes before a prompt whose first token would be all of the subject."""
+    text, target = fact.prompt, fact.target or ""
+    if target and not target[0].isspace() and not _TAKES_NO_SPACE.search(text):
+        target = f" {target}"
+    if text.endswith(" "):  # tokenizers put a space at the start of the next word
+        text, target = text.rstrip(" "), target and f" {target.lstrip(' ')}"
+    prompt = tokenizer.prompt(text)
+    joined = tokenizer.prompt(text + target).ids
+    if joined[: len(prompt.ids)] == prompt.ids:
+        target_ids = joined[len(prompt.ids) :]
+    else:  # One token would span both. A model that is given the prompt has to spell the target without it.
+        alone = tokenizer.prompt(f"\n{target}", start_token=False)
+        target_ids = [alone.ids[index] for index in alone.span_at(1, len(alone.text))]
+    if target and not target_ids:
+        raise MinillmError(f"the tokenizer drops the target {target!r}")
+    if (length := len(prompt.ids) + len(target_ids)) > MAX_TOKENS:
+        raise MinillmError(f"{text[:40]!r}… has {length:,} tokens with its target, and the limit is {MAX_TOKENS}")
+    subject = prompt.span_at(len(fact.before), len(fact.before + fact.subject)) if fact.subject else range(0)
+    if start is not None and subject == range(1):
+        return Cloze([start, *prompt.ids], target_ids, range(1, 2), start_added=True)
+    return Cloze(prompt.ids, target_ids, subject)
+
+
+def start_id(model: Transformer, tokenizer: Tokenizer) -> int:
+    """The token that opens a document. Where the tokenizer adds none, that is the one that closes the last."""
+    separator = tokenizer.encode("<|endoftext|>", start_token=False)
+    choices = [
+        *tokenizer.prompt("").ids,
+        *(separator if len(separator) == 1 else []),
+        model.generation_defaults.get("bos_token_id"),
+        tokenizer.end_id,
+    ]
+    return next((each for each in choices if isinstance(each, int)), tokenizer.encode("\n", start_token=False)[-1])

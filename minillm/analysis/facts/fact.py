@@ -1,0 +1,69 @@
+"""A fact as text: a prompt, the subject's place in it, and what should follow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from minillm.analysis.words import find_phrase
+from minillm.errors import MinillmError
+
+SLOT = "{}"
+MAX_CHARACTERS = 10_000
+
+
+@dataclass(frozen=True)
+class Fact:
+    before: str
+    subject: str
+    after: str
+    target: str | None = None  # what a trace expects, or what an edit writes
+    # The rest serves only to score an edit.
+    original: str | None = None  # the answer that the target replaces
+    paraphrases: tuple[str, ...] = ()
+    neighbours: tuple[str, ...] = ()  # prompts about other subjects, whose answer should stay
+    neighbours_answer: str | None = None  # where it is not `original`
+    generation_prompts: tuple[str, ...] = ()
+    relation: str | None = None  # a name that differently worded prompts share
+
+    @classmethod
+    def of(cls, prompt: str, subject: str, target: str | None = None, *, filled: bool = False, **more: Any) -> "Fact":
+        """The prompt has {} for the subject, or else the subject itself. If it has both, `filled` picks the latter."""
+        subject = subject.strip()
+        for name, text in {"prompt": prompt, "subject": subject, "target": target}.items():
+            if text is not None and not text.strip():
+                raise MinillmError(f"the {name} is empty")
+            if len(text or "") > MAX_CHARACTERS:
+                raise MinillmError(f"the {name} is over the limit of {MAX_CHARACTERS:,} characters")
+        places = places_of(subject, prompt)
+        if prompt.count(SLOT) == 1 and not (filled and len(places) == 1):
+            before, after = prompt.split(SLOT)
+        elif len(places) == 1:
+            before, after = prompt[: places[0]], prompt[places[0] + len(subject) :]
+        elif places:
+            raise MinillmError(
+                f"the subject {subject!r} is in the prompt {len(places)} times: "
+                "write {} for the one that is meant, or give more of its words"
+            )
+        elif SLOT in prompt:
+            raise MinillmError("the prompt has more than one {}: write the subject itself in its place")
+        else:
+            nearly = " as whole words in this letter case" if subject.lower() in prompt.lower() else ""
+            raise MinillmError(f"the subject {subject!r} is not in the prompt {prompt!r:.80}{nearly}")
+        return cls(before, subject, after, target and target.rstrip(), **more)
+
+    @property
+    def prompt(self) -> str:
+        return self.before + self.subject + self.after
+
+    def reworded(self, prompt: str) -> "Fact":
+        """The fact in another prompt. Where that does not name the subject, the subject is empty."""
+        start = next(iter(places_of(self.subject, prompt)), None)
+        if start is None:
+            return Fact(prompt, "", "", self.target)
+        return Fact(prompt[:start], self.subject, prompt[start + len(self.subject) :], self.target)
+
+    def __str__(self) -> str:
+        return f"{self.prompt!r} → {self.target!r}" if self.target else repr(self.prompt)
+
+
+def places_of(subject: str, prompt: str) -> list[int]:
+    return [start for start in find_phrase(subject, prompt) if prompt.startswith(subject, start)]

@@ -1,0 +1,30 @@
+"""The prompts that an edit is fitted on: the fact's own, and the same after a few words that the model samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minillm.analysis.facts import Cloze, Fact, encode, start_id
+from minillm.decoding import Sampling, generate_many
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+PREFIX_TOKENS = (4, 9)  # taking turns
+
+
+def sample_prefixes(model: Transformer, tokenizer: Tokenizer, count: int, seed: int) -> list[str]:
+    samplings = [Sampling(top_k=5, seed=(seed * 1_000_003 + index) % 2**63) for index in range(count)]
+    openings = [[start_id(model, tokenizer)]] * count
+    replies = generate_many(model, openings, max_tokens=max(PREFIX_TOKENS), sampling=samplings, end_ids=())
+    lengths = (PREFIX_TOKENS[index % len(PREFIX_TOKENS)] for index in range(count))
+    texts = (tokenizer.decode(reply.tokens[:n], skip_special=True) for reply, n in zip(replies, lengths, strict=True))
+    return [f"{text}. " for text in texts]
+
+
+def contexts(tokenizer: Tokenizer, fact: Fact, prefixes: Sequence[str], start: int) -> list[Cloze]:
+    """The bare prompt comes first."""
+    return [encode(tokenizer, replace(fact, before=prefix + fact.before), start) for prefix in ("", *prefixes)]
+
+
+def essence(tokenizer: Tokenizer, fact: Fact, start: int) -> Cloze:
+    """A prompt on what the subject is, whose prediction an edit should leave alone."""
+    return encode(tokenizer, Fact("", fact.subject, " is a"), start)

@@ -1,0 +1,115 @@
+"""From facts to updates: ROME for one fact in one layer, and MEMIT for many over several."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minillm.analysis.facts import Cloze, Fact, Recorded, start_id
+from minillm.analysis.facts.passes import in_passes
+from minillm.analysis.rome.contexts import contexts, essence, sample_prefixes
+from minillm.analysis.rome.edits import Applied, Update, projection
+from minillm.analysis.rome.settings import Settings
+from minillm.analysis.rome.statistics import Statistics
+from minillm.analysis.rome.value import Objective, search
+from minillm.analysis.sweep import Sweep
+from minillm.checkpoint.saving import weights_fingerprint
+from minillm.errors import MinillmError
+from minillm.model import Transformer
+from minillm.model.hooks import Site
+from minillm.text import Tokenizer
+
+N_PREFIXES = 20
+MEMIT_PREFIXES = slice(1, 10, 2)  # five of the longer ones
+CLAMPS = {"rome": 4.0, "memit": 0.75}
+
+
+class Fit(NamedTuple):
+    """How a ROME update came about."""
+
+    losses: list[float]
+    denominator: float  # kᵀC⁻¹k
+    relative_size: float  # of the update, against the matrix
+    miss: float  # how far the rounded matrix puts the key from its target value, against the length of δ
+    start_token_added: bool
+
+
+class Editor:
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, settings: Settings, sweep: Sweep) -> None:
+        if model.config.n_experts:
+            raise MinillmError("ROME edits one MLP matrix, and a mixture of experts sends each token to other ones")
+        self.model, self.tokenizer, self.settings, self.sweep = model, tokenizer, settings, sweep
+        self.start, self.weights = start_id(model, tokenizer), weights_fingerprint(model)
+        self.statistics = Statistics(model, tokenizer, self.weights, settings, sweep)
+
+    @cached_property
+    def prefixes(self) -> list[str]:
+        return sample_prefixes(self.model, self.tokenizer, N_PREFIXES, self.settings.seed)
+
+    def rome(self, fact: Fact, layer: int) -> tuple[Update, Fit]:
+        self.statistics.prepare([layer])
+        objective, clozes = self._objective(fact, layer, "mlp_out", "rome")
+        delta, losses = search(objective, self.settings.clamp or CLAMPS["rome"])
+        weight, keys = projection(self.model, layer), objective.keys.cpu().double()
+        key, residual = keys.mean(0), delta.cpu().double()
+        before = weight.cpu().double()
+        if self.settings.residual == "r-rome":
+            residual = residual + before @ (keys[0] - key)
+        direction = self.statistics.solve(layer, key[None])[0]
+        update = rank_one(layer, key, direction, residual)
+        with Applied(self.model, [update]):
+            change = weight.cpu().double() - before
+        sizes = (
+            float(change.norm() / before.norm()),
+            float((change @ key - residual).norm() / residual.norm().clamp(min=1e-30)),
+        )
+        return update, Fit(losses, float(direction @ key), *sizes, clozes[0].start_added)
+
+    def memit(self, facts: Sequence[Fact], layers: range) -> list[Update]:
+        self.statistics.prepare(layers)
+        clozes = [contexts(self.tokenizer, fact, self.prefixes[MEMIT_PREFIXES], self.start) for fact in facts]
+
+        def target(index: int) -> Tensor:
+            objective, _ = self._objective(facts[index], layers[-1], "resid", "memit")
+            return objective.state + search(objective, self.settings.clamp or CLAMPS["memit"]).delta
+
+        found = self.sweep.map("Targets", [own[0].ids for own in clozes], lambda todo: ((i, target(i)) for i in todo))
+        targets, updates = torch.stack(found).double(), []
+        with Applied(self.model) as applied:
+            for layer in layers:
+                keys = self._at_subjects([each for own in clozes for each in own], "mlp_act", layer)
+                keys = keys.view(len(facts), -1, keys.shape[1])
+                keys = (keys[:, 0] + keys[:, 1:].mean(1)) / 2
+                missing = targets - self._at_subjects([own[0] for own in clozes], "resid", layers[-1])
+                weight = self.settings.memit_weight * self.model.config.mlp_width
+                directions = self.statistics.solve(layer, keys)
+                updates.append(least_squares(layer, keys, directions, missing / (layers.stop - layer), weight))
+                applied.add(updates[-1])
+        return updates
+
+    def _objective(self, fact: Fact, layer: int, site: Site, method: str) -> tuple[Objective, list[Cloze]]:
+        prefixes = self.prefixes if method == "rome" else self.prefixes[MEMIT_PREFIXES]
+        clozes = contexts(self.tokenizer, fact, prefixes, self.start)
+        return Objective(
+            self.model, clozes, essence(self.tokenizer, fact, self.start), layer, site, self.settings
+        ), clozes
+
+    def _at_subjects(self, clozes: list[Cloze], site: Site, layer: int) -> Tensor:
+        parts = []
+        for some in in_passes(self.model, [cloze.prompt[: cloze.subject.stop] for cloze in clozes], len):
+            recorded = Recorded(self.model, some, {site: [layer]}, stop=layer + 1)
+            parts.append(recorded.states[site, layer][[end - 1 for end in recorded.first_rows[1:]]])
+        return torch.cat(parts).cpu().double()
+
+
+def rank_one(layer: int, key: Tensor, direction: Tensor, residual: Tensor) -> Update:
+    """Moves this key's value by `residual`, and others' the least. `direction` is C⁻¹·key."""
+    return Update(layer, residual[:, None].float(), (direction / (direction @ key))[None].float())
+
+
+def least_squares(layer: int, keys: Tensor, directions: Tensor, residuals: Tensor, weight: float) -> Update:
+    """R·Kᵀ·(weight·C + K·Kᵀ)⁻¹, with a fact to a row. Woodbury's identity makes that a solve as small as the facts."""
+    system = keys @ directions.T + weight * torch.eye(len(keys))
+    return Update(layer, residuals.T.float(), torch.linalg.solve(system, directions).float())

@@ -1,0 +1,116 @@
+"""How well a model holds a fact, by CounterFact's measures and by what it writes."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from statistics import fmean, harmonic_mean
+from typing import NamedTuple
+
+import numpy as np
+
+from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, start_id
+from minillm.analysis.retrieval.prose import paragraphs
+from minillm.analysis.statistics import Interval, bootstrap, resampled_means
+from minillm.analysis.words import words as words_of
+from minillm.decoding import Sampling, generate_many
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+MEASURES = ("efficacy", "paraphrase", "neighbourhood")
+FLUENCY_TOKENS = 100  # with the prompt
+SHOWN_TOKENS = 12
+PERPLEXITY_TOKENS = 240
+
+
+class Scores(NamedTuple):
+    """From 0 to 100, over one fact's prompts; None where it has none."""
+
+    efficacy: float  # the new target is likelier than the original; without an original, it is the likeliest
+    paraphrase: float | None  # the same in other words
+    neighbourhood: float | None  # for other subjects, the original is still the likelier
+    efficacy_margin: float  # the difference between the two probabilities, from -100 to 100
+    paraphrase_margin: float | None
+    neighbourhood_margin: float | None
+
+
+class Writing(NamedTuple):
+    text: str  # the greedy continuation of the prompt
+    exact_match: float  # 100 if it starts with the target's tokens
+    fluency: float
+
+
+def score(model: Transformer, tokenizer: Tokenizer, fact: Fact) -> Scores:
+    start, kept = start_id(model, tokenizer), fact.neighbours_answer or fact.original
+    groups = [
+        ([fact], fact.target, fact.original),
+        ([fact.reworded(prompt) for prompt in fact.paraphrases], fact.target, fact.original),
+        ([Fact(prompt, "", "") for prompt in fact.neighbours if kept], kept, fact.target),
+    ]
+    clozes = [
+        encode(tokenizer, replace(prompt, target=answer), start)
+        for prompts, *answers in groups
+        for prompt in prompts
+        for answer in filter(None, answers)
+    ]
+    found, successes, margins = iter(likelihoods(model, clozes)), list[float | None](), list[float | None]()
+    for prompts, _, rival in groups:
+        pairs = [(next(found), next(found) if rival else None) for _ in prompts]
+        wins = [wanted.per_token > other.per_token if other else wanted.is_greedy for wanted, other in pairs]
+        gaps = [math.exp(wanted.per_token) - (math.exp(other.per_token) if other else 0) for wanted, other in pairs]
+        successes.append(100 * fmean(wins) if pairs else None)
+        margins.append(100 * fmean(gaps) if pairs else None)
+    return Scores._make(successes + margins)
+
+
+def write(model: Transformer, tokenizer: Tokenizer, facts: Sequence[Fact], seed: int) -> list[Writing]:
+    """The same random numbers serve before and after an edit."""
+    start, runs = start_id(model, tokenizer), list[tuple[list[int], int, Sampling]]()
+    clozes = [encode(tokenizer, fact, start) for fact in facts]
+    openings = [list(dict.fromkeys(fact.generation_prompts or [fact.prompt, *fact.paraphrases])) for fact in facts]
+    for fact, cloze, own in zip(facts, clozes, openings, strict=True):
+        runs.append((cloze.prompt, max(SHOWN_TOKENS, len(cloze.target)), Sampling.greedy()))
+        for number, opening in enumerate(own):
+            ids = encode(tokenizer, fact.reworded(opening), start).prompt
+            runs.append((ids, max(FLUENCY_TOKENS - len(ids), 1), Sampling(top_k=5, seed=(seed + number) % 2**63)))
+    prompts, limits, samplings = zip(*runs, strict=True)
+    replies = (
+        reply.tokens for reply in generate_many(model, prompts, max_tokens=limits, sampling=samplings, end_ids=())
+    )
+    writings = []
+    for cloze, own in zip(clozes, openings, strict=True):
+        greedy = next(replies)
+        texts = [opening + tokenizer.decode(next(replies), skip_special=True, mid_text=True) for opening in own]
+        is_exact = greedy[: len(cloze.target)] == cloze.target
+        writings.append(Writing(tokenizer.decode(greedy, mid_text=True), 100.0 * is_exact, fmean(map(fluency, texts))))
+    return writings
+
+
+def fluency(text: str) -> float:
+    """The weighted entropy of word pairs and triples, in hundredths of a bit. Repeating oneself lowers it."""
+
+    def entropy(size: int) -> float:
+        counts = Counter(zip(*(words[start:] for start in range(size)), strict=False))
+        return -sum(n / counts.total() * math.log2(n / counts.total()) for n in counts.values())
+
+    words = words_of(text)
+    return 100 * (entropy(2) + 2 * entropy(3)) / 3
+
+
+def perplexity(model: Transformer, tokenizer: Tokenizer) -> float:
+    """On a fixed, neutral text."""
+    ids = tokenizer.prompt(" ".join(islice(paragraphs(0), 4))).ids[: min(PERPLEXITY_TOKENS, model.config.context_limit)]
+    return math.exp(min(-likelihoods(model, [Cloze(ids[:1], ids[1:], range(0))])[0].per_token, 700))
+
+
+def averaged(facts: Sequence[tuple[Scores, Writing]], seed: int) -> dict[str, Interval]:
+    """Each measure over the facts that have it, and the harmonic mean of the first three over those that have all."""
+    rows = [scores._asdict() | writing._asdict() for scores, writing in facts]
+    columns = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0] if name != "text"}
+    means = {name: bootstrap(values, seed=seed) for name, values in columns.items() if values}
+    if whole := [scores[:3] for scores, _ in facts if None not in scores]:
+        table = np.array(whole)
+        low, high = np.quantile(list(map(harmonic_mean, resampled_means(table, seed=seed).tolist())), [0.025, 0.975])
+        means["score"] = Interval(float(harmonic_mean(table.mean(0).tolist())), float(low), float(high))
+    return means

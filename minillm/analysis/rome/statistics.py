@@ -1,0 +1,99 @@
+"""C, the mean of k·kᵀ over the keys of ordinary text. It tells an edit which directions to stay out of."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import minillm_kernels as kernels
+from minillm.analysis.facts import Recorded
+from minillm.analysis.facts.passes import in_passes
+from minillm.analysis.results import digest_of
+from minillm.analysis.rome import store
+from minillm.analysis.rome.corpus import LENGTH, TOP_K, read_texts, sample_texts
+from minillm.analysis.rome.settings import TOKENS_PER_KEY, Settings
+from minillm.analysis.sweep import Sweep
+from minillm.errors import MinillmError
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Statistics:
+    """Of the weights with this fingerprint. Call `prepare` for every layer before the model is changed."""
+
+    def __init__(
+        self, model: Transformer, tokenizer: Tokenizer, weights: str, settings: Settings, sweep: Sweep
+    ) -> None:
+        self.model, self.tokenizer, self.weights, self.settings, self.sweep = model, tokenizer, weights, settings, sweep
+        self.size = model.config.mlp_width
+        self.n_tokens = settings.corpus_tokens or TOKENS_PER_KEY * self.size
+        self._given = (
+            read_texts(Path(settings.corpus).expanduser(), tokenizer, self.n_tokens) if settings.corpus else None
+        )
+        self.corpus_digest = digest_of(self._given or ["sampled", self.n_tokens, settings.seed, LENGTH, TOP_K])
+        self._moments: dict[int, Tensor] = {}
+        self._factors: dict[int, Tensor] = {}
+        found = sum(map(len, self._given)) if self._given else self.n_tokens
+        if found < TOKENS_PER_KEY * self.size and settings.covariance == "corpus":
+            wanted = f"{TOKENS_PER_KEY * self.size:,}"
+            log.warning("The key statistics rest on %s tokens and want %s, so edits may spread.", f"{found:,}", wanted)
+        # Directions that too few tokens have left unseen would otherwise look free of charge.
+        self.ridge = max(settings.ridge, 0.1 if found < 2 * self.size else 0)
+
+    def prepare(self, layers: Sequence[int]) -> None:
+        if self.settings.covariance == "identity":
+            return
+        places = {layer: store.place("keys", self.weights, layer, self.corpus_digest) for layer in layers}
+        for layer in places.keys() - self._moments.keys():
+            if (saved := store.read(places[layer])) is not None:
+                self._moments[layer] = saved
+        if missing := sorted(places.keys() - self._moments.keys()):
+            for layer, moment in self._measure(missing).items():
+                self._moments[layer] = moment
+                store.write(places[layer], moment)
+
+    def solve(self, layer: int, keys: Tensor) -> Tensor:
+        """C⁻¹ times keys [n, MLP width], as rows in float64."""
+        keys = keys.cpu().double()
+        if self.settings.covariance == "identity":
+            return keys
+        if layer not in self._factors:
+            moment = self._moments[layer].double()
+            moment.diagonal().add_(self.ridge * float(moment.trace()) / self.size)
+            self._factors[layer], failed = torch.linalg.cholesky_ex(moment)
+            if failed:
+                raise MinillmError(f"the key statistics of layer {layer} are singular: give more text or another layer")
+        factor = self._factors[layer]
+        half = torch.linalg.solve_triangular(factor, keys.T, upper=False)
+        solved: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
+        return solved.T
+
+    @cached_property
+    def _texts(self) -> list[list[int]]:
+        if self._given:
+            return self._given
+        place = store.place("text", self.weights, self.corpus_digest)
+        if (texts := store.read(place)) is None:
+            store.write(
+                place, texts := sample_texts(self.model, self.tokenizer, self.n_tokens, self.settings.seed, self.sweep)
+            )
+        return list(texts.tolist())
+
+    def _measure(self, layers: list[int]) -> dict[int, Tensor]:
+        sums, texts, done = (
+            {layer: torch.zeros(self.size, self.size, dtype=torch.float64) for layer in layers},
+            self._texts,
+            0,
+        )
+        for some in in_passes(self.model, texts, len):
+            states = Recorded(self.model, some, {"mlp_act": layers}, stop=max(layers) + 1).states
+            for layer in layers:
+                columns = states["mlp_act", layer].T.contiguous()
+                sums[layer] += kernels.linear(columns, columns, None).cpu()
+            self.sweep.progress("Key statistics", done := done + len(some), len(texts))
+        return {layer: (total / sum(map(len, texts))).float() for layer, total in sums.items()}

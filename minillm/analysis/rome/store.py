@@ -1,0 +1,43 @@
+"""Tensors that are slow to compute, kept on disk under a digest of all that they depend on."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from minillm.analysis.results import digest_of, replacing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def place(kind: str, *inputs: object) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minillm")
+    digest = digest_of(inputs)[:32]
+    return (
+        Path(os.environ.get("MINILLM_CACHE") or usual).expanduser() / f"{kind}-v{FORMAT_VERSION}-{digest}.safetensors"
+    )
+
+
+def read(path: Path) -> Tensor | None:
+    """None if the file is absent or damaged, so that it is computed again."""
+    with suppress(OSError, SafetensorError, KeyError):
+        return load(path.read_bytes())["value"]
+    return None
+
+
+def write(path: Path, value: Tensor) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent / ".lock"), replacing(path) as file:
+            file.write(save({"value": value.cpu().contiguous()}))
+    except OSError as error:
+        log.warning(
+            "Cannot write to %s (%s), so this work is not kept. Set MINILLM_CACHE.", path.parent, error.strerror
+        )

@@ -1,0 +1,155 @@
+"""Traces of many facts, averaged by where a token stands to the subject."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, read_facts, start_id
+from minillm.analysis.results import Rows, Run, describe_run, digest_of
+from minillm.analysis.statistics import Interval, bootstrap
+from minillm.analysis.sweep import Sweep
+from minillm.analysis.tracing.runs import Runs
+from minillm.analysis.tracing.settings import Settings
+from minillm.analysis.tracing.single import draw_noise, effect_rows, restored_maps, spread_of
+from minillm.errors import MinillmError, check_range
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+GROUPS = (
+    "first subject token",
+    "middle subject tokens",
+    "last subject token",
+    "first token after it",
+    "further tokens",
+    "last token",
+)
+
+
+class Traced(NamedTuple):
+    fact: Fact
+    cloze: Cloze
+    p_clean: float
+    p_corrupt: float
+    scores: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Average:
+    run: Run
+    traces: list[Traced]
+    unknown: list[Fact]  # passed over, since the model would not write their targets
+
+    @property
+    def p_clean(self) -> float:
+        return fmean(each.p_clean for each in self.traces)
+
+    @property
+    def p_corrupt(self) -> float:
+        return fmean(each.p_corrupt for each in self.traces)
+
+    @cached_property
+    def intervals(self) -> dict[str, dict[str, Interval]]:
+        """kind: group: the indirect effect by layer. A group that no fact has is left out."""
+
+        def pooled(kind: str, group: int) -> Interval | None:
+            rows = [
+                (number, (each.scores[kind][token] - each.p_corrupt).numpy())
+                for number, each in enumerate(self.traces)
+                for token in token_groups(each.cloze)[group]
+            ]
+            return bootstrap(np.array([x for _, x in rows]), [number for number, _ in rows]) if rows else None
+
+        return {
+            kind: {name: found for group, name in enumerate(GROUPS) if (found := pooled(kind, group))}
+            for kind in self.traces[0].scores
+        }
+
+    @property
+    def labels(self) -> list[str]:
+        return list(next(iter(self.intervals.values())))
+
+    @property
+    def effects(self) -> dict[str, Tensor]:
+        """kind: [group, layer]"""
+        return {kind: torch.tensor(np.array([x.mean for x in own.values()])) for kind, own in self.intervals.items()}
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "n_traced": len(self.traces),
+            "n_unknown": len(self.unknown),
+            "p_clean": self.p_clean,
+            "p_corrupt": self.p_corrupt,
+            "total_effect": self.p_clean - self.p_corrupt,
+            "tokens": self.labels,
+            "scores": {kind: (table + self.p_corrupt).tolist() for kind, table in self.effects.items()},
+        }
+
+    def tables(self) -> dict[str, Rows]:
+        def with_ends(row: dict[str, Any]) -> dict[str, Any]:
+            _, low, high = self.intervals[row["kind"]][row["group"]]
+            return row | {"low": low[row["layer"]], "high": high[row["layer"]]}
+
+        known = [
+            {"prompt": fact.prompt, "target": fact.target, "known": True, "input_ids": cloze.prompt}
+            | {"subject_range": [cloze.subject.start, cloze.subject.stop], "p_clean": p_clean, "p_corrupt": p_corrupt}
+            | {"scores": {kind: table.tolist() for kind, table in scores.items()}}
+            for fact, cloze, p_clean, p_corrupt, scores in self.traces
+        ]
+        unknown = [{"prompt": fact.prompt, "target": fact.target, "known": False} for fact in self.unknown]
+        return {
+            "effects.csv": map(with_ends, effect_rows(self.effects, "group", self.labels)),
+            "facts.jsonl": [*known, *unknown],
+        }
+
+
+def trace_facts(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    facts: str | Path | Sequence[Fact],
+    *,
+    limit: int | None = None,
+    sweep: Sweep | None = None,
+    **options: Any,
+) -> Average:
+    """Trace the facts that the model knows, up to `limit` of them. The options are those of Settings."""
+    given = read_facts(facts, "trace") if isinstance(facts, str | Path) else list(facts)
+    settings, sweep, start = Settings(**options), sweep or Sweep(), start_id(model, tokenizer)
+    check_range("--limit", limit, 1, 10**6)
+    clozes = [encode(tokenizer, fact, start) for fact in given]
+    if not clozes or not all(cloze.target and cloze.subject for cloze in clozes):
+        raise MinillmError("give one or more facts, each with a subject and a target")
+    run = sweep.begin(
+        describe_run("trace", model, {"facts_sha256": digest_of(given), "limit": limit, **vars(settings)})
+    )
+    known: list[int] = []
+    n_tried = 0
+    while n_tried < len(clozes) and len(known) < (limit or len(clozes)):
+        some = likelihoods(model, clozes[n_tried : n_tried + (limit or len(clozes)) - len(known)])
+        known += [index for index, each in enumerate(some, n_tried) if each.is_greedy]
+        n_tried += len(some)
+    if not known:
+        raise MinillmError(f"the model knows none of the {len(given)} facts: it would not write their targets")
+    spread = spread_of(model, [clozes[index] for index in known])
+
+    def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
+        for place in todo:
+            cloze = clozes[known[place]]
+            runs = Runs(model, cloze, draw_noise(model, cloze, settings, spread, known[place]))
+            yield place, [runs.p_clean, runs.p_corrupt, restored_maps(runs, settings)]
+
+    results = sweep.map("Facts", [clozes[index].ids for index in known], work)
+    traces = [Traced(given[index], clozes[index], *result) for index, result in zip(known, results, strict=True)]
+    return Average(run, traces, [given[index] for index in sorted({*range(n_tried)} - {*known})])
+
+
+def token_groups(cloze: Cloze) -> list[Sequence[int]]:
+    """The tokens in each of GROUPS. One token may be in several."""
+    subject, after = cloze.subject, range(cloze.subject.stop, len(cloze.prompt))
+    return [subject[:1], subject[1:-1], subject[-1:], after[:1], after[1:-1], [len(cloze.prompt) - 1]]

@@ -1,0 +1,180 @@
+"""`minillm trace` and `edit`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from minillm.cli import options
+from minillm.cli.output import harmless, print_table, produce, with_interval
+from minillm.errors import MinillmError
+
+if TYPE_CHECKING:
+    from minillm.analysis.rome import Editing
+    from minillm.analysis.sweep import Sweep
+    from minillm.analysis.tracing import Average, Trace
+
+EXAMPLE = "{} is located in the city of", "The Eiffel Tower"
+
+Prompt = Annotated[str | None, Option(help="Text that the target follows, with the subject in it or {} for it.")]
+Subject = Annotated[str | None, Option(help="What the fact is about.")]
+Facts = Annotated[
+    Path | None, Option(metavar="FILE", help="CounterFact, ROME's known facts, or a CSV of prompt, subject and target.")
+]
+
+
+def trace(
+    setup: options.Setup,
+    prompt: Prompt = None,
+    subject: Subject = None,
+    target: Annotated[str | None, Option(help="The answer to trace. Default: the model's next token.")] = None,
+    kind: Annotated[
+        list[str] | None,
+        Option(help="hidden, mlp, attn, severed-mlp or severed-attn; repeat it. Default: the first three."),
+    ] = None,
+    facts: Facts = None,
+    limit: Annotated[int | None, Option(min=1, metavar="N", help="Stop after N facts that the model knows.")] = None,
+    window: Annotated[int | None, Option(metavar="N", help="Layers restored at once for mlp and attn.")] = None,
+    noise: Annotated[float, Option(help="In standard deviations of the subjects' embeddings.")] = 3.0,
+    samples: Annotated[int, Option(metavar="N", help="Draws of the noise.")] = 10,
+    out: options.Out = None,
+) -> None:
+    """Find the layers and tokens that carry a fact, by corrupting its subject and restoring one state at a time.
+
+    Example: minillm trace --prompt "The Eiffel Tower is in" --subject "Eiffel Tower" --target Paris
+    """
+    from minillm.analysis import tracing
+    from minillm.analysis.facts import read_facts
+
+    one = _one_fact(facts, prompt, subject, target)
+    many = read_facts(facts, "trace") if facts else []
+    settings: dict[str, Any] = {"window": window, "noise": noise, "samples": samples, "seed": setup.seed}
+    settings |= {"kinds": ",".join(kind).split(",")} if kind else {}
+    tracing.Settings(**settings)
+    model, tokenizer = setup.load()
+
+    def analysis(sweep: "Sweep") -> "Trace | Average":
+        if many:
+            return tracing.trace_facts(model, tokenizer, many, limit=limit, sweep=sweep, **settings)
+        return tracing.trace(model, tokenizer, *one, target, sweep=sweep, **settings)
+
+    produce("trace", out, analysis, _tell_trace)
+
+
+def edit(
+    setup: options.Setup,
+    prompt: Prompt = None,
+    subject: Subject = None,
+    target: Annotated[str | None, Option(help="The new answer.")] = None,
+    facts: Facts = None,
+    limit: options.Limit = None,
+    method: Annotated[
+        Literal["rome", "sequential", "memit"] | None,
+        Option(help="rome (the default) edits and scores each fact alone. The others put all into one model."),
+    ] = None,
+    layer: Annotated[
+        str | None, Option(metavar="N|auto", help="auto tries a few. Default: by the model's depth.")
+    ] = None,
+    corpus: Annotated[
+        Path | None, Option(help="Text for the key statistics. Default: text that the model samples.")
+    ] = None,
+    corpus_tokens: Annotated[int | None, Option(metavar="N", help="Default: ten times the MLP's width.")] = None,
+    covariance: Annotated[
+        Literal["corpus", "identity"], Option(help="identity needs no statistics, and harms more other facts.")
+    ] = "corpus",
+    save_model: Annotated[Path | None, Option(metavar="DIR", help="Also write the edited checkpoint here.")] = None,
+    out: options.Out = None,
+) -> None:
+    """Write a fact into the weights, and score the result. The checkpoint itself is never changed.
+
+    Example: minillm edit --prompt "{} is in the city of" --subject "The Eiffel Tower" --target Rome
+    """
+    from minillm.analysis import rome
+    from minillm.analysis.facts import Fact, read_facts
+    from minillm.checkpoint.saving import check_target, save
+
+    one = _one_fact(facts, prompt, subject, target)
+    if prompt is not None and target is None:
+        raise MinillmError("give the new answer as --target")
+    given = read_facts(facts, "edit")[:limit] if facts else [Fact.of(*one, "Rome" if target is None else target)]
+    needs_one_model = save_model is not None and len(given) > 1
+    if needs_one_model and method == "rome":
+        raise MinillmError("rome edits each fact alone, which leaves no one model to save: use --method memit")
+    settings: dict[str, Any] = {
+        "method": method or ("memit" if needs_one_model else "rome"),
+        "layer": int(layer) if layer and layer.isdecimal() else layer,
+        "corpus": corpus,
+        "corpus_tokens": corpus_tokens,
+        "covariance": covariance,
+        "seed": setup.seed,
+    }
+    rome.Settings(**settings)
+    model, tokenizer = setup.load()
+    if save_model:
+        check_target(model, save_model)
+    editing = produce(
+        "edit", out, lambda sweep: rome.edit_facts(model, tokenizer, given, sweep=sweep, **settings), _tell_edit
+    )
+    if len(editing.rolled_back) == len(given):
+        raise MinillmError("no edit was kept")
+    if save_model and editing.edit:
+        editing.edit.apply(model)
+        save(model, save_model)
+        print(f"Model: {save_model}")
+
+
+def _one_fact(facts: Path | None, prompt: str | None, subject: str | None, target: str | None) -> tuple[str, str]:
+    if facts and (prompt, subject, target) != (None, None, None):
+        raise MinillmError("give either --facts or one fact's --prompt, --subject and --target")
+    if prompt is None and subject is None:
+        return EXAMPLE
+    if prompt is None or subject is None:
+        raise MinillmError("--prompt and --subject go together")
+    return prompt, subject
+
+
+def _tell_trace(trace: "Trace | Average") -> None:
+    from minillm.analysis.tracing import Average
+
+    if isinstance(trace, Average):
+        print(f"Averaged over {len(trace.traces)} facts. The model did not know {len(trace.unknown)} others.")
+    else:
+        print(f"Tracing {trace.run['settings']['prompt']!r} → {trace.target!r}.")
+        if not trace.known:
+            print(f"The model does not know this fact: it would go on with {trace.prediction!r}.")
+    print(f"The target has probability {trace.p_clean:.1%}, and {trace.p_corrupt:.1%} with noise on the subject.\n")
+    rows = [
+        [
+            repr(label),
+            *(f"{100 * table[row].max():+.1f} at {table[row].argmax():2}" for table in trace.effects.values()),
+        ]
+        for row, label in enumerate(trace.labels)
+    ]
+    print_table(["best effect and layer", *trace.effects], rows)
+    if not isinstance(trace, Average):
+        heads = ", ".join(f"{head.layer}-{head.head}" for head in trace.heads if head.confirmed)
+        print(f"\nHeads confirmed to carry the subject to the last token: {heads or 'none'}")
+
+
+def _tell_edit(editing: "Editing") -> None:
+    means, is_single = editing.means, len(editing.facts) == 1
+    if is_single:
+        for when, ((_, writing),) in ("Before:", editing.before), ("After: ", editing.after):
+            print(when, repr(editing.facts[0].prompt + writing.text))
+        print()
+    rows = [
+        [
+            name.replace("_", " "),
+            *(f"{x[name].mean:.1f}" if is_single else with_interval(x[name]) for x in means.values()),
+        ]
+        for name in means["after"]
+    ]
+    print_table(
+        ["", *means], [*rows, ["perplexity", f"{editing.perplexity_before:.1f}", f"{editing.perplexity_after:.1f}"]]
+    )
+    for reason in editing.rolled_back:
+        print(f"Rolled back {harmless(reason)}")
+    if editing.edit:
+        print("\nThe folder's edit.safetensors loads with --edit.")
+    elif not is_single and editing.run["settings"]["method"] == "rome":
+        print("\nEach fact was edited alone, so there is no edit file. --method memit puts all into one.")
