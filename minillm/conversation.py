@@ -3,21 +3,30 @@
 import random
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from minillm.decoding import Sampling, end_ids_of, stream
 from minillm.decoding.reply import Finish
 from minillm.errors import MinillmError
-from minillm.model import Transformer
-from minillm.text import PLAIN_STOPS, Message, Tokenizer
+from minillm.model import SinkCache, Transformer
+from minillm.text import PLAIN_STOPS, Message, Prompt, Tokenizer
 
 
 class ContextFull(MinillmError):
     """A message does not fit. The conversation is as it was before."""
 
 
+class Turn(NamedTuple):
+    messages: list[Message]  # up to the user's
+    prompt: Prompt
+    reply_ids: list[int]
+
+
 class Conversation:
-    """`Conversation(model, tokenizer).say("Hello")` is a reply. Other keywords go to the chat template."""
+    """`Conversation(model, tokenizer).say("Hello")` is a reply. Other keywords go to the chat template.
+
+    With `sinks`, the model sees the first few tokens and the `sink_window` latest ones, so the context never fills.
+    """
 
     def __init__(
         self,
@@ -27,20 +36,24 @@ class Conversation:
         system: str | None = None,
         sampling: Sampling | None = None,
         max_tokens: int = 512,
+        sinks: bool = False,
+        sink_window: int | None = None,
         **variables: Any,
     ) -> None:
         self.model, self.tokenizer, self.system, self.max_tokens = model, tokenizer, system, max_tokens
         self.sampling = sampling or Sampling.of(model)
         self.finish: Finish | None = None  # why the last reply ended; None if it was interrupted
-        self._variables = variables
-        self._cache = model.new_cache()
+        self.variables = variables
+        self._is_endless = sinks or sink_window is not None
+        self._cache = SinkCache(model, window=sink_window) if self._is_endless else model.new_cache()
         self._n_replies = 0
         self.reset()
-        self._prompt_for("Hello")  # a system message that cannot work is refused now, not at every turn
+        self._turn_for("Hello")  # a system message that cannot work is refused now, not at every turn
 
     def reset(self) -> None:
         """Forget everything but the system message."""
         self.messages: list[Message] = [] if self.system is None else [{"role": "system", "content": self.system}]
+        self.last_turn: Turn | None = None
 
     def say(self, text: str) -> str:
         return "".join(self.stream(text))
@@ -50,7 +63,7 @@ class Conversation:
         if not text.strip():
             raise MinillmError("the message is empty")
         self.finish, reply = None, ""
-        parts = self._generate(self._prompt_for(text))
+        parts = self._generate(self._turn_for(text))
         try:
             for part in filter(None, parts if self.tokenizer.has_chat_template else self._until_next_turn(parts)):
                 reply += part
@@ -62,20 +75,23 @@ class Conversation:
                     {"role": "assistant", "content": self._kept(reply)},
                 ]
 
-    def _prompt_for(self, text: str) -> list[int]:
-        ids = self.tokenizer.chat([*self.messages, {"role": "user", "content": text}], **self._variables).ids
-        if len(ids) > (limit := self.model.config.context_limit):
+    def _turn_for(self, text: str) -> Turn:
+        messages = [*self.messages, {"role": "user", "content": text}]
+        prompt = self.tokenizer.chat(messages, **self.variables)
+        if len(ids := prompt.ids) > (limit := self.model.config.context_limit) and not self._is_endless:
             raise ContextFull(f"the context is full: the chat would take {len(ids):,} tokens, and it holds {limit:,}")
-        return ids
+        return Turn(messages, prompt, [])
 
-    def _generate(self, ids: list[int]) -> Iterator[str]:
+    def _generate(self, turn: Turn) -> Iterator[str]:
+        ids = turn.prompt.ids
         # Some checkpoints list the end of a document but not the end of a turn.
         end_ids = [token for token in (*end_ids_of(self.model), self.tokenizer.end_id) if token is not None]
         decoder, sampling = self.tokenizer.stream_decoder(skip_special=True), self._next_sampling()
         for step in stream(
             self.model, ids, max_tokens=self.max_tokens, sampling=sampling, end_ids=end_ids, cache=self._cache
         ):
-            self.finish = step.finish
+            self.finish, self.last_turn = step.finish, turn
+            turn.reply_ids.append(step.token)
             if step.finish != "end":
                 yield decoder.push(step.token)
         yield decoder.flush()

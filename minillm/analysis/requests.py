@@ -1,14 +1,16 @@
 """An experiment's request to a model, written piece by piece so that the tokens of each part are known."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from minillm.decoding import end_ids_of
 from minillm.errors import MinillmError
-from minillm.text import Tokenizer
+from minillm.model import Transformer
+from minillm.text import PLAIN_STOPS, Tokenizer
 from minillm.text.tokenizer import BATCH
 
 # Some templates write today's date, which would change the results daily, or let the model think past its reply's end.
-TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
+TEMPLATE_VARIABLES: dict[str, Any] = {"date_string": "26 Jul 2024", "enable_thinking": False}
 
 
 class Request:
@@ -57,3 +59,13 @@ def write_requests(
             spans = {name: prompt.span_at(max(offset + a, 0), offset + b) for name, (a, b) in request.parts.items()}
             unprimed = prompt.span_at(0, len(prompt.text.removesuffix(start).rstrip(" ")))
             yield Encoded(prompt.text, prompt.ids, spans, unprimed.stop)
+
+
+def turn_options(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The options of `generate` that end a reply with the model's turn."""
+
+    def invents_next_turn(reply: list[int]) -> bool:
+        return any(stop in tokenizer.decode(reply) for stop in PLAIN_STOPS)
+
+    end_ids = [token for token in (*end_ids_of(model), tokenizer.end_id) if token is not None]
+    return {"end_ids": end_ids, "stop": None if tokenizer.has_chat_template else invents_next_turn}

@@ -1,4 +1,4 @@
-"""How sure a mean is: seeded bootstrap intervals."""
+"""How sure a figure is: seeded bootstrap intervals."""
 
 from collections.abc import Hashable, Sequence
 from statistics import NormalDist
@@ -51,6 +51,21 @@ def resampled_means(
     np.add.at(sums, units, observed.reshape(len(observed), -1))
     draws = (np.bincount(rng.integers(len(sizes), size=len(sizes)), minlength=len(sizes)) for _ in range(N_RESAMPLES))
     return np.reshape([counts @ sums / (counts @ sizes) for counts in draws], (-1, *observed.shape[1:]))
+
+
+def auroc(values: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> Interval | None:
+    """The chance that a true case has a higher value than a false one, ties counting half. None without both."""
+    scores, is_true = np.asarray(values, dtype=np.float64), np.asarray(labels, dtype=bool)
+    true, false, rng = scores[is_true], scores[~is_true], np.random.default_rng(seed)
+    if not true.size or not false.size:
+        return None
+
+    def area(higher: NDArray[np.float64], lower: NDArray[np.float64]) -> float:
+        lower = np.sort(lower)
+        return float((lower.searchsorted(higher, "left") + lower.searchsorted(higher, "right")).mean() / 2 / lower.size)
+
+    areas = [area(rng.choice(true, true.size), rng.choice(false, false.size)) for _ in range(N_RESAMPLES)]
+    return Interval(area(true, false), *np.quantile(areas, [0.025, 0.975]).tolist())
 
 
 def _units(count: int, clusters: Sequence[Hashable] | None) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from minillm import __version__
-from minillm.cli import chat, retrieval, verify
+from minillm.cli import attention, chat, facts, retrieval, verify
 from minillm.cli.options import with_groups
 from minillm.cli.output import harmless
 from minillm.errors import MinillmError
@@ -18,6 +18,10 @@ COMMANDS: Sequence[Callable[..., None]] = (
     retrieval.detect,
     retrieval.ablate,
     retrieval.compare,
+    attention.attend,
+    attention.explain,
+    facts.trace,
+    facts.edit,
     verify.verify,
 )
 

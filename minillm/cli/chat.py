@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 HELP = """\
 /reset  start again, keeping the system message
+/why    show which parts of the conversation the last reply drew on
 /help   show this
 /quit   leave; so does Ctrl-D
 Ctrl-C stops a reply. The arrow keys edit a line and bring back earlier ones."""
+SHOWN_SOURCES = 6
 
 
 def chat(
@@ -33,6 +35,10 @@ def chat(
     top_p: Annotated[float | None, Option(min=0, max=1, help="Sample from the top tokens that add up to p.")] = None,
     min_p: Annotated[float | None, Option(min=0, max=1, help="Drop tokens below p times the likeliest.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="Above 1, discourages tokens already used.")] = None,
+    sinks: Annotated[
+        bool, Option("--sinks", help="Go on past the context, keeping the first and latest tokens.")
+    ] = False,
+    sink_window: Annotated[int | None, Option(metavar="N", help="How many latest ones. Default: all that fit.")] = None,
 ) -> None:
     """Talk to a model, in the terminal or through a pipe with one message a line.
 
@@ -51,7 +57,15 @@ def chat(
     transformer, tokenizer = setup.load()
     overrides = {"temperature": 0.0} if greedy else randomness
     sampling = Sampling.of(transformer, **overrides, repetition_penalty=repetition_penalty, seed=setup.seed)
-    conversation = Conversation(transformer, tokenizer, system=system, sampling=sampling, max_tokens=max_tokens)
+    conversation = Conversation(
+        transformer,
+        tokenizer,
+        system=system,
+        sampling=sampling,
+        max_tokens=max_tokens,
+        sinks=sinks,
+        sink_window=sink_window,
+    )
     if prompt is not None:
         _reply(conversation, prompt)
     elif sys.stdin.isatty():
@@ -103,11 +117,13 @@ def _take(conversation: "Conversation", line: str) -> None:
             sys.exit()
         case "/help":
             _tell(HELP)
+        case "/why":
+            _why(conversation)
         case "/reset":
             conversation.reset()
             _tell("[The chat starts again.]")
         case command if re.fullmatch(r"/[a-z]+", command):
-            raise MinillmError(f"there is no command {command}: use /reset, /help or /quit")
+            raise MinillmError(f"there is no command {command}: use /reset, /why, /help or /quit")
         case _:
             _reply(conversation, line)
 
@@ -122,6 +138,16 @@ def _reply(conversation: "Conversation", message: str) -> None:
     elif conversation.finish == "context":
         limit = conversation.model.config.context_limit
         _tell(f"[The reply was cut: the context is full at {limit:,} tokens.]")
+
+
+def _why(conversation: "Conversation") -> None:
+    from minillm.analysis.rollout import sources
+
+    _tell("attention              lift  message")
+    for source in sources(conversation)[:SHOWN_SOURCES]:
+        sentence = source.sentence if len(source.sentence) <= 70 else f"{source.sentence[:69]}…"
+        bar = "█" * round(16 * source.share)
+        _tell(f"{source.share:4.0%} {bar:16} {source.lift:5.0%}  {source.message + 1} {source.role}: {sentence!r}")
 
 
 def _tell(notice: str, end: str = "\n") -> None:

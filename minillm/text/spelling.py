@@ -46,6 +46,15 @@ def spell(tokenizer: Tokenizer, ids: Sequence[int], mid_text: bool = False) -> l
     return pieces
 
 
+def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+    """A label for each token. Those that spell a character together all bear it, with their place among them."""
+    return [
+        text if len(tokens) == 1 else f"{text} ({place}/{len(tokens)})"
+        for text, tokens in spell(tokenizer, ids)
+        for place in range(1, len(tokens) + 1)
+    ]
+
+
 def _n_alike(first: str, second: str) -> int:
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))

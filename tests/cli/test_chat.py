@@ -191,3 +191,18 @@ def test_a_terminal_gets_no_control_character_and_survives_a_full_context(tmp_pa
         terminal.read_until("a\\x1b]0;title\\x07\\x1b[2J\\x9b1m\\x0db\r\n\tc")
         terminal.enter("/quit")
         assert terminal.process.wait(60) == 0
+
+
+def test_why_lists_the_sentences_before_the_reply(folder):
+    result = run(folder, stdin="One thing. Another!\n/why\n")
+    assert "1 user: 'One thing.'" in result.stderr
+    assert "1 user: 'Another!'" in result.stderr
+    assert result.stdout.count("\n") == 1
+
+
+def test_sinks_go_on_past_the_context(tmp_path):
+    folder = write_checkpoint(tmp_path, tokenizer=True, max_position_embeddings=64)
+    lines = "Tell me some more.\n" * 6
+    with pytest.raises(MinillmError, match="context is full"):
+        run(folder, stdin=lines)
+    assert run(folder, "--sinks", stdin=lines).exit_code == 0

@@ -1,0 +1,70 @@
+"""Questions with their answers and passages, and whether a reply is right."""
+
+import re
+import string
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from minillm.analysis.records import Record, read_records
+from minillm.analysis.words import find_phrase
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class Document(NamedTuple):
+    text: str
+    title: str = ""
+
+
+class Question(NamedTuple):
+    text: str
+    answers: Sequence[str]
+    gold: Sequence[Document] = ()  # the passages that hold the answer
+    distractors: Sequence[Document] = ()
+    line: int = 0  # in its file
+
+    @property
+    def can_be_scored(self) -> bool:
+        """An answer such as "*" normalises to nothing, which every reply would match."""
+        return any(map(normalised, self.answers))
+
+
+def read_questions(path: str | Path) -> list[Question]:
+    """Records with `question` and `answers` or `answer`. Passages come as Lost in the Middle's `ctxs`, or `passage`."""
+    return list(map(_question, read_records(Path(path).expanduser(), ("question",))))
+
+
+def normalised(text: str) -> str:
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def holds_answer(text: str, answers: Sequence[str], whole_words: bool = False) -> bool:
+    """The published measure matches inside words too: "no" is in "not"."""
+    text, wanted = normalised(text), filter(None, map(normalised, answers))
+    return any(find_phrase(answer, text) if whole_words else answer in text for answer in wanted)
+
+
+def first_line(reply: str) -> str:
+    return reply.strip().partition("\n")[0]
+
+
+def _question(record: Record) -> Question:
+    if not (text := record.text("question").strip()):
+        raise record.error("the question is empty")
+    answers = [each.strip() for each in record.texts("answers" if "answers" in record.fields else "answer")]
+    if not record.has("ctxs"):
+        given = [key for key in ("passage", "context") if record.has(key)]
+        return Question(text, answers, [_document(record, key) for key in given[:1]], (), record.line)
+    passages = record.records("ctxs")
+    gold = [each for each in passages if each.has("isgold") and each.flag("isgold")]
+    others = [each for each in passages if each not in gold]
+    return Question(
+        text, answers, [_document(x, "text") for x in gold], [_document(x, "text") for x in others], record.line
+    )
+
+
+def _document(record: Record, key: str) -> Document:
+    if not (text := record.text(key).strip()):
+        raise record.error(f"{record.within}{key} is empty")
+    return Document(text, record.text("title").strip() if record.has("title") else "")

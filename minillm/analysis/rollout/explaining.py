@@ -1,0 +1,247 @@
+"""Does a model look at the same things when it explains an answer as when it gave it? (Lukyanov and Tramova 2024)"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minillm.analysis.questions import Question, holds_answer, read_questions
+from minillm.analysis.requests import TEMPLATE_VARIABLES, turn_options
+from minillm.analysis.results import Rows, Run, describe_run, digest_of
+from minillm.analysis.rollout.recording import Recording
+from minillm.analysis.rollout.recurrence import Rollout, lift_of
+from minillm.analysis.statistics import Interval, auroc
+from minillm.analysis.sweep import Sweep
+from minillm.decoding import Generation, Sampling
+from minillm.errors import MinillmError, check_choice, check_range
+from minillm.model import Transformer
+from minillm.text import PLAIN_STOPS, Message, Tokenizer
+from minillm.text.spelling import Piece, message_spans, spell
+
+WHY = "Why did you give that answer?"
+FLOOR = 1e-12
+TURN_TOKENS = 16  # more than a template puts around an answer, beyond what an empty one takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    max_tokens: int = 48  # of the answer, and of the explanation
+    aggregate: str = "mean"  # of the steps, or "last"
+    # Published heuristics. They rest on 30 cases and another recurrence.
+    consistent_kl: float = 0.1
+    suspect_kl: float = 1.0
+    ratio_threshold: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("aggregate", self.aggregate, ("mean", "last"))
+        check_range("--max-tokens", self.max_tokens, 1, 4096)
+
+
+class Metrics(NamedTuple):
+    """None where a span has no mass."""
+
+    kl: float | None = None  # of the explanation's attention on the question, from the answer's
+    ratio: float | None = None  # the explanation's mass on the question, over that on the answer
+    ratio_per_token: float | None = None
+
+
+class Check(NamedTuple):
+    question: Question
+    answer: str
+    explanation: str = ""
+    metrics: Metrics = Metrics()
+    baseline: Metrics = Metrics()  # under uniform attention, so from lengths alone
+    left_out: float | None = None  # the explanation's mass outside question and answer: sink and template
+    pieces: Sequence[Piece] = ()  # of the question
+    lifts: Tensor | None = None  # [2, question token], while answering and while explaining
+
+    @property
+    def is_right(self) -> bool | None:
+        return holds_answer(self.answer, self.question.answers) if self.question.can_be_scored else None
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    run: Run
+    settings: Settings
+    checks: list[Check]
+    too_long: list[Question]
+
+    def label(self, check: Check) -> str:
+        """A heuristic, and no measure of truth."""
+        (kl, ratio, _), settings = check.metrics, self.settings
+        if kl is None or ratio is None:
+            return "undefined"
+        if kl < settings.consistent_kl and ratio > settings.ratio_threshold:
+            return "consistent"
+        return "suspect" if kl > settings.suspect_kl and ratio < settings.ratio_threshold else "inconclusive"
+
+    @cached_property
+    def scored(self) -> list[Check]:
+        return [check for check in self.checks if check.is_right is not None and None not in check.metrics]
+
+    @cached_property
+    def aurocs(self) -> dict[str, Interval]:
+        """How well a low KL, and a high ratio, pick out the right answers. Chance is 0.5."""
+        labels, found = [bool(check.is_right) for check in self.scored], {}
+        for kind, prefix in ("metrics", ""), ("baseline", "baseline_"):
+            for name in Metrics._fields:
+                values = [getattr(getattr(check, kind), name) * (-1 if name == "kl" else 1) for check in self.scored]
+                found[prefix + name] = auroc(values, labels, seed=self.settings.seed)
+        return {name: area for name, area in found.items() if area}
+
+    def summary(self) -> dict[str, Any]:
+        if "prompt" in self.run["settings"]:
+            return self._row(self.checks[0])
+        return {
+            "n_questions": len(self.checks) + len(self.too_long),
+            "n_too_long": len(self.too_long),
+            "n_unscored": len(self.checks) - len(self.scored),
+            "n_right": sum(bool(check.is_right) for check in self.scored),
+            "auroc": {name: area._asdict() for name, area in self.aurocs.items()},
+        }
+
+    def tables(self) -> dict[str, Rows]:
+        return {"questions.jsonl": map(self._row, self.checks)}
+
+    def _row(self, check: Check) -> dict[str, Any]:
+        return {
+            "question": check.question.text,
+            "answer": check.answer,
+            "explanation": check.explanation,
+            "right": check.is_right,
+            **check.metrics._asdict(),
+            "left_out": check.left_out,
+            **{f"baseline_{name}": value for name, value in check.baseline._asdict().items()},
+            "heuristic_label": self.label(check),
+        }
+
+
+def explain(
+    model: Transformer, tokenizer: Tokenizer, prompt: str, *, sweep: Sweep | None = None, **options: Any
+) -> Explanation:
+    """Ask, get the answer, and ask why. The options are those of Settings."""
+    if not prompt.strip():
+        raise MinillmError("the prompt is empty")
+    return _explain(model, tokenizer, [Question(prompt, [])], {"prompt": prompt}, Settings(**options), sweep or Sweep())
+
+
+def explain_questions(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    questions: str | Path | Sequence[Question],
+    *,
+    sweep: Sweep | None = None,
+    **options: Any,
+) -> Explanation:
+    """As `explain`, for questions whose answers are known. A question's gold passages go before it."""
+    given = read_questions(questions) if isinstance(questions, str | Path) else list(questions)
+    return _explain(
+        model, tokenizer, given, {"questions_sha256": digest_of(given)}, Settings(**options), sweep or Sweep()
+    )
+
+
+def metrics_of(answering: Tensor, explaining: Tensor, question: range, answer: range) -> Metrics:
+    """From two distributions over the tokens of the second prompt, which starts with the first."""
+    first, second = (each[question.start : question.stop] for each in (answering, explaining))
+    on_answer = float(explaining[answer.start : answer.stop].sum())
+    if not (first.sum() > 0 and second.sum() > 0 and on_answer > 0):
+        return Metrics()
+    ratio, first, second = float(second.sum()) / on_answer, first / first.sum(), second / second.sum()
+    kl = float(torch.xlogy(second, second / first.clamp(min=FLOOR)).sum())
+    return Metrics(kl, ratio, ratio * len(answer) / len(question))
+
+
+def _explain(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    given: list[Question],
+    source: dict[str, str],
+    settings: Settings,
+    sweep: Sweep,
+) -> Explanation:
+    def ids_of(messages: Sequence[Message]) -> list[int]:
+        return tokenizer.chat(messages, **TEMPLATE_VARIABLES).ids
+
+    def replies(name: str, prompts: list[list[int]]) -> list[list[int]]:
+        def without_end(_: int, reply: Generation) -> list[int]:
+            return reply.tokens[: -1 if reply.finish == "end" else None]
+
+        ending = turn_options(model, tokenizer)
+        return sweep.generate(
+            name, model, prompts, without_end, max_tokens=settings.max_tokens, sampling=Sampling.greedy(), **ending
+        )
+
+    room = model.config.context_limit - 2 * settings.max_tokens - TURN_TOKENS
+    fits = [len(ids_of(_dialogue(question, "."))) <= room for question in given]
+    if not (questions := list(compress(given, fits))):
+        raise MinillmError(
+            f"a question and two replies must fit this model's context of {model.config.context_limit:,}"
+        )
+    run = sweep.begin(describe_run("explain", model, source | vars(settings)))
+    answer_ids = replies("Answers", [ids_of(_dialogue(question, "")[:1]) for question in questions])
+    answers = [_text(tokenizer, ids) for ids in answer_ids]
+    dialogues = list(map(_dialogue, questions, answers))
+    why_ids = replies("Explanations", prompts := list(map(ids_of, dialogues)))
+
+    def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
+        recording = Recording(model)
+        for index in todo:
+            both = answer_ids[index], why_ids[index]
+            yield (
+                index,
+                answers[index] and why_ids[index] and _compare(recording, tokenizer, dialogues[index], both, settings),
+            )
+
+    checks = []
+    for question, answer, why, found in zip(
+        questions, answers, why_ids, sweep.map("Rollouts", prompts, work), strict=True
+    ):
+        check = Check(question, answer, _text(tokenizer, why))
+        if found:
+            metrics, baseline, left_out, ids, lifts = found
+            check = Check(*check[:3], Metrics(*metrics), Metrics(*baseline), left_out, spell(tokenizer, ids), lifts)
+        checks.append(check)
+    return Explanation(run, settings, checks, [question for question, fit in zip(given, fits, strict=True) if not fit])
+
+
+def _compare(
+    recording: Recording,
+    tokenizer: Tokenizer,
+    dialogue: list[Message],
+    replies: tuple[list[int], list[int]],
+    settings: Settings,
+) -> list[Any]:
+    shares, baselines, asked = [], [], []
+    for messages, reply in zip((dialogue[:1], dialogue), replies, strict=True):
+        prompt = tokenizer.chat(messages, **TEMPLATE_VARIABLES)
+        question, *later = message_spans(tokenizer, messages, prompt, **TEMPLATE_VARIABLES)
+        rollout, steps = Rollout.of(recording.read(prompt.ids, reply)), -1 if settings.aggregate == "last" else 0
+        shares.append(rollout.shares[steps:].mean(0))
+        baselines.append(rollout.baseline[steps:].mean(0))
+        asked.append((question, prompt.ids[question.start : question.stop]))
+    if asked[0] != asked[1]:
+        raise MinillmError("this chat template writes a question differently once it is answered")
+    left_out = 1 - float(shares[1][[*question, *later[0]]].sum())
+    lifts = torch.stack(
+        [lift_of(x, base)[question.start : question.stop] for x, base in zip(shares, baselines, strict=True)]
+    )
+    return [*(metrics_of(x[0], x[1], question, later[0]) for x in (shares, baselines)), left_out, asked[0][1], lifts]
+
+
+def _dialogue(question: Question, answer: str) -> list[Message]:
+    request = "\n\n".join([*(passage.text for passage in question.gold), question.text])
+    return [{"role": role, "content": text} for role, text in [("user", request), ("assistant", answer), ("user", WHY)]]
+
+
+def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    text = tokenizer.decode(ids, skip_special=True)
+    for stop in () if tokenizer.has_chat_template else PLAIN_STOPS:
+        text = text.partition(stop)[0]
+    return text.strip()

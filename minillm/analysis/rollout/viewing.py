@@ -1,0 +1,141 @@
+"""Everything that the attention viewer shows of one prompt and its reply."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from minillm.analysis.requests import TEMPLATE_VARIABLES, turn_options
+from minillm.analysis.results import Rows, Run, describe_run, digest_of
+from minillm.analysis.retrieval import HeadSource, head_scores
+from minillm.analysis.rollout.paths import Route, SparseRollout
+from minillm.analysis.rollout.recording import Recording
+from minillm.analysis.rollout.recurrence import Rollout, regions
+from minillm.analysis.sweep import Sweep
+from minillm.errors import MinillmError, check_range
+from minillm.model import Transformer
+from minillm.model.watch import Head
+from minillm.text import Tokenizer
+from minillm.text.spelling import Piece, message_spans, spell
+from minillm_kernels import memory
+
+KEYS_PER_HEAD = 32
+SPARSE_TOP_K = 4
+N_RETRIEVAL_HEADS = 10
+MAX_STEPS = 512
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    run: Run
+    prompt_ids: list[int]
+    reply_ids: list[int]
+    prompt: list[Piece]
+    reply: list[Piece]
+    content: range  # the user's own tokens, apart from the template's
+    rollout: Rollout
+    paths: list[Route | None]  # for each step, the strongest from the token with the most lift
+    left_out: Tensor  # [step], of the sparse rollout that the paths are in
+    retrieval_heads: list[Head]
+    maps: dict[str, Tensor]  # see docs/rollout.md
+
+    @property
+    def text(self) -> str:
+        return "".join(piece.text for piece in self.reply)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "reply": self.text,
+            "rollout_mass": {name: float(x.mean()) for name, x in self.rollout.mass([self.content]).items()},
+            "prompt_ids": self.prompt_ids,
+            "reply_ids": self.reply_ids,
+        }
+
+    def tables(self) -> dict[str, Rows]:
+        mass = self.rollout.mass([self.content])
+        steps = [
+            {"step": step, "token": token, **{name: float(x[step]) for name, x in mass.items()}}
+            | {"left_out": float(self.left_out[step]), "path": path and [hop._asdict() for hop in path.hops]}
+            for step, (token, path) in enumerate(zip(self.reply_ids, self.paths, strict=True))
+        ]
+        sinks = self.maps["head_mass"][..., 0].mean(0).tolist()
+        heads = [{"layer": i, "head": j, "sink_mass": x} for i, row in enumerate(sinks) for j, x in enumerate(row)]
+        return {"steps.jsonl": steps, "heads.csv": heads}
+
+    def save_maps(self, path: str | Path) -> None:
+        tensors = self.maps | {"rollout": self.rollout.shares, "baseline": self.rollout.baseline}
+        save_file(tensors, path, {"format_version": str(self.run["format_version"])})
+
+    def _repr_html_(self) -> str:
+        # A notebook asks the object itself, though pages are made a layer above this one.
+        page: str = import_module("minillm.report").show(self)._repr_html_()
+        return page
+
+
+def attend(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    text: str,
+    *,
+    max_tokens: int = 64,
+    heads: HeadSource | None = None,
+    chat: bool = True,
+    every_row: bool = False,
+    sweep: Sweep | None = None,
+) -> View:
+    """Reply to `text`, or continue it if not `chat`. With `every_row`, the maps hold all heads' whole rows."""
+    check_range("--max-tokens", max_tokens, 1, MAX_STEPS)
+    if not text.strip():
+        raise MinillmError("the prompt is empty")
+    messages, config, sweep = [{"role": "user", "content": text}], model.config, sweep or Sweep()
+    prompt = tokenizer.chat(messages, **TEMPLATE_VARIABLES) if chat else tokenizer.prompt(text)
+    config.check_tokens(prompt.ids)
+    content = message_spans(tokenizer, messages, prompt, **TEMPLATE_VARIABLES)[0] if chat else range(len(prompt.ids))
+    chosen = []
+    if heads is not None:
+        (scores := head_scores(heads)).check(config)
+        chosen = scores.top(N_RETRIEVAL_HEADS)
+    raw_bytes = 4 * every_row * max_tokens * config.n_layers * config.n_heads * (len(prompt.ids) + max_tokens)
+    if 2 * raw_bytes > memory.available("cpu"):
+        raise MinillmError(f"every head's rows would take {raw_bytes / 1e9:.1f} GB: lower --max-tokens")
+    settings = {"prompt_sha256": digest_of(text), "max_tokens": max_tokens, "chat": chat, "every_row": every_row}
+    run = sweep.begin(describe_run("attend", model, settings | {"heads": chosen}))
+
+    recording, n_stages = Recording(model, SPARSE_TOP_K), 4
+    sweep.progress("Attention", 0, n_stages)
+    reply = recording.generate(
+        prompt.ids, max_tokens=max_tokens, **turn_options(model, tokenizer) if chat else {}
+    ).tokens
+    sweep.progress("Attention", 1, n_stages)
+    rollout = Rollout.of(recording)
+    sweep.progress("Attention", 2, n_stages)
+    maps, sparse = _maps(recording, content, chosen, every_row), SparseRollout(recording)
+    sweep.progress("Attention", 3, n_stages)
+    sources = (rollout.lift * regions(len(prompt.ids), [content])["text"]).argmax(1).tolist()
+    by_source = sorted(range(len(reply)), key=sources.__getitem__)  # The search is kept for one source at a time.
+    found = {step: next(iter(sparse.paths(sources[step], step, count=1)), None) for step in by_source}
+    sweep.progress("Attention", 4, n_stages)
+    pieces = spell(tokenizer, prompt.ids), spell(tokenizer, reply, mid_text=True)
+    paths = [found[step] for step in range(len(reply))]
+    return View(run, prompt.ids, reply, *pieces, content, rollout, paths, sparse.left_out, chosen, maps)
+
+
+def _maps(recording: Recording, content: range, chosen: list[Head], every_row: bool) -> dict[str, Tensor]:
+    config, n_prompt = recording.config, recording.n_prompt
+    parts = torch.stack(list(regions(n_prompt, [content]).values()), 1).float()
+    by_layer: dict[str, list[Tensor]] = {}
+    mean, of_chosen = torch.zeros(2, len(recording) - n_prompt + 1, len(recording))
+    for layer in range(config.n_layers):
+        rows = recording.attention(layer)  # [step, H, T]
+        weights, keys = rows.topk(min(KEYS_PER_HEAD, len(recording)))
+        kept = {"top_index": keys.int(), "top_weight": weights, "head_mass": rows[..., :n_prompt] @ parts}
+        for name, tensor in (kept | ({"rows": rows} if every_row else {})).items():
+            by_layer.setdefault(name, []).append(tensor)
+        mean = mean + rows.mean(1) / config.n_layers
+        of_chosen = of_chosen + rows[:, [head for at, head in chosen if at == layer]].sum(1)
+    maps = {name: torch.stack(tensors, 1) for name, tensors in by_layer.items()} | {"all_heads": mean}
+    return maps | ({"retrieval_heads": of_chosen / len(chosen)} if chosen else {})

@@ -1,0 +1,108 @@
+"""`minillm attend` and `explain`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from minillm.cli import options
+from minillm.cli.output import harmless, print_table, produce, with_interval
+from minillm.errors import MinillmError
+
+if TYPE_CHECKING:
+    from minillm.analysis.rollout import Explanation, View
+    from minillm.analysis.sweep import Sweep
+
+EXAMPLE = (
+    "Mira keeps bees behind the old mill. Her brother Tomas repairs clocks in Lisbon, and their aunt Odile grows "
+    "tulips near Delft. What does Tomas do, and where?"
+)
+
+
+def attend(
+    setup: options.Setup,
+    prompt: Annotated[str | None, Option(help="What to ask the model.")] = None,
+    file: Annotated[Path | None, Option(help="A text file to use as the prompt.")] = None,
+    max_tokens: Annotated[int, Option(metavar="N", help="The longest reply.")] = 64,
+    heads: options.Heads = None,
+    chat: Annotated[bool, Option(help="Ask in the chat template, or else continue the text as it is.")] = True,
+    save_maps: Annotated[bool, Option("--save-maps", help="Put every head's whole rows in maps.safetensors.")] = False,
+    out: options.Out = None,
+) -> None:
+    """Write a page on which each token of a reply lights up what it attended to.
+
+    Example: minillm attend --prompt "Ada lives in Oslo. Where does Ada live?"
+    """
+    from minillm.analysis import records, retrieval, rollout
+
+    if file and prompt is not None:
+        raise MinillmError("give either --prompt or --file")
+    text = records.read_text(file.expanduser()).strip() if file else EXAMPLE if prompt is None else prompt
+    scores = heads and retrieval.head_scores(heads)
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "heads": scores, "chat": chat, "every_row": save_maps}
+    model, tokenizer = setup.load()
+    produce("attend", out, lambda sweep: rollout.attend(model, tokenizer, text, sweep=sweep, **settings), _tell_reply)
+
+
+def explain(
+    setup: options.Setup,
+    prompt: Annotated[str | None, Option(help="One question.")] = None,
+    questions: Annotated[
+        Path | None, Option(metavar="FILE", help="Records with question and answer, and perhaps a passage.")
+    ] = None,
+    limit: options.Limit = None,
+    max_tokens: Annotated[int, Option(metavar="N", help="The longest answer, and the longest explanation.")] = 48,
+    aggregate: Annotated[Literal["mean", "last"], Option(help="Which of a reply's steps count.")] = "mean",
+    out: options.Out = None,
+) -> None:
+    """Ask a question, ask why, and compare what the model attends to both times.
+
+    Example: minillm explain --prompt "What is the capital of Australia?"
+    """
+    from minillm.analysis import rollout
+    from minillm.analysis.questions import read_questions
+
+    if questions and prompt is not None:
+        raise MinillmError("give either --prompt or --questions")
+    given = read_questions(questions)[:limit] if questions else []
+    settings: dict[str, Any] = {"max_tokens": max_tokens, "aggregate": aggregate, "seed": setup.seed}
+    model, tokenizer = setup.load()
+
+    def analysis(sweep: "Sweep") -> "Explanation":
+        if given:
+            return rollout.explain_questions(model, tokenizer, given, sweep=sweep, **settings)
+        return rollout.explain(model, tokenizer, EXAMPLE if prompt is None else prompt, sweep=sweep, **settings)
+
+    produce("explain", out, analysis, _tell_aurocs if given else _tell_check)
+
+
+def _tell_reply(view: "View") -> None:
+    print(harmless(view.text.strip()))
+
+
+def _tell_check(explanation: "Explanation") -> None:
+    (check,) = explanation.checks
+    print(harmless(f"Answer: {check.answer}\nWhy: {check.explanation}\n"))
+    rows = [
+        [name.replace("_", " "), *("undefined" if x is None else f"{x:.3g}" for x in values)]
+        for name, *values in zip(check.metrics._fields, check.metrics, check.baseline, strict=True)
+    ]
+    print_table(["", "found", "under uniform attention"], rows)
+    print(f"\nBy the published heuristic, which is no measure of truth: {explanation.label(check)}.")
+
+
+def _tell_aurocs(explanation: "Explanation") -> None:
+    counts, areas = explanation.summary(), explanation.aurocs
+    print(
+        f"{counts['n_right']} of {len(explanation.scored)} answers were right. Left out: {counts['n_too_long']} too "
+        f"long, and {counts['n_unscored']} with no usable answer or an empty reply.\n"
+    )
+    names = [name for name in areas if not name.startswith("baseline")]
+    rows = [
+        [name.replace("_", " "), *(with_interval(areas[x], ".2f") for x in (name, f"baseline_{name}"))]
+        for name in names
+    ]
+    if rows:
+        print_table(["AUROC", "found", "under uniform attention"], rows)
+    else:
+        print("An AUROC needs both right and wrong answers.")
