@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ def read_questions(path: str | Path) -> list[Question]:
     return list(map(_question, read_records(Path(path).expanduser(), ("question",))))
 
 
+@lru_cache(maxsize=1 << 16)  # A passage is tested against many questions.
 def normalised(text: str) -> str:
     return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
 

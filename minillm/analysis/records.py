@@ -65,6 +65,9 @@ class Record:
     def records(self, key: str) -> list["Record"]:
         return self._each(key, self._nested)
 
+    def pairs(self, key: str) -> list[tuple[str, str]]:
+        return self._each(key, self._pair)
+
     def error(self, cause: object) -> MinillmError:
         return _error(self.path, self.line, cause)
 
@@ -90,6 +93,11 @@ class Record:
             if isinstance(value, str) and math.isfinite(float(value)):
                 return float(value)
         raise self._wrong(name, "a number", value)
+
+    def _pair(self, name: str, value: Any) -> tuple[str, str]:
+        if not isinstance(value, list) or len(value) != 2:
+            raise self._wrong(name, "a pair", value)
+        return self._text(name, value[0]), self._text(name, value[1])
 
     def _nested(self, name: str, value: Any) -> "Record":
         if not isinstance(value, _Object):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from minillm import __version__
-from minillm.cli import attention, chat, facts, retrieval, verify
+from minillm.cli import attention, chat, facts, position, retrieval, verify
 from minillm.cli.options import with_groups
 from minillm.cli.output import harmless
 from minillm.errors import MinillmError
@@ -22,6 +22,8 @@ COMMANDS: Sequence[Callable[..., None]] = (
     attention.explain,
     facts.trace,
     facts.edit,
+    position.position,
+    position.dataset,
     verify.verify,
 )
 

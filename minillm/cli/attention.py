@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 EXAMPLE = (
     "Mira keeps bees behind the old mill. Her brother Tomas repairs clocks in Lisbon, and their aunt Odile grows "
-    "tulips near Delft. What does Tomas do, and where?"
+    "tulips near Delft. In which city does Tomas repair clocks?"
 )
 
 

@@ -47,10 +47,8 @@ class Stepper:
 
     @cached_property
     def _is_plain(self) -> bool:
-        if _global_forward_hooks or _global_forward_pre_hooks or self.model.config.n_experts:  # Python picks experts
-            return False
         one_device = len({parameter.device for parameter in self.model.parameters()}) == 1
-        return one_device and all(map(_is_ours, self.model.modules()))
+        return one_device and not self.model.config.n_experts and is_untouched(self.model)  # Python picks experts.
 
 
 class FixedStep:
@@ -83,8 +81,12 @@ class FixedStep:
             fixed[: len(given)] = given
 
 
+def is_untouched(module: nn.Module) -> bool:
+    """Whether a module and its parts run only this package's code: no torch hook, subclass or replaced method."""
+    return not _global_forward_hooks and not _global_forward_pre_hooks and all(map(_is_ours, module.modules()))
+
+
 def _is_ours(module: nn.Module) -> bool:
-    """Whether the module runs only this package's code: no hook, subclass or replaced method."""
     if module._forward_hooks or module._forward_pre_hooks or any(map(callable, vars(module).values())):
         return False
     return type(module) is nn.ModuleList or _has_our_methods(type(module))

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from minillm.decoding.graphs import Stepper
+from minillm.decoding.graphs import Stepper, is_untouched
 from minillm.decoding.reply import Reply
 from minillm.model import Batch, Feed, Transformer
 from minillm.model.hooks import Hook
@@ -39,7 +39,7 @@ def chunks(model: Transformer, feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
 def prefill(model: Transformer, feeds: Iterable[Feed], hooks: Sequence[Hook]) -> None:
     for chunk in chunks(model, feeds):
         batch = Batch(chunk, hooks)
-        if batch.has_hooks or batch.recorder.tallies:
+        if batch.has_hooks or batch.recorder.tallies or not is_untouched(model.layers[-1]):
             model.run(batch)
         else:
             model.fill_cache(batch)

@@ -34,6 +34,7 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0  # over prompt and reply, also at temperature 0
+    among: tuple[int, ...] = ()  # if given, the only tokens that may come
     seed: int | None = None  # None: torch's global generator
 
     def __post_init__(self) -> None:
@@ -64,12 +65,15 @@ class Sampling:
 
     @property
     def is_argmax(self) -> bool:
-        return self.temperature == 0 and self.repetition_penalty == 1
+        return self.temperature == 0 and self.repetition_penalty == 1 and not self.among
 
     def candidates(self, logits: Tensor, used: Tensor) -> tuple[Tensor, Tensor]:
         """Return the ids that may come next and their probabilities. `used` [vocab] marks the tokens so far."""
         if (penalty := self.repetition_penalty) != 1:
             logits = torch.where(used, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if self.among:
+            allowed = torch.tensor(self.among, device=logits.device)
+            logits = torch.full_like(logits, -math.inf).index_put_((allowed,), logits[allowed])
         if self.temperature == 0:
             return logits.argmax()[None], logits.new_ones(1)
         ids = torch.arange(len(logits), device=logits.device)

@@ -64,14 +64,14 @@ NEEDLE_SETS = {
     # For ablation, which must not be judged on the needles that chose the heads.
     "held-out": (
         Needle(
-            "The Quillon orchestra stores its oldest drum inside a purple canoe filled with goose feathers.",
-            "Where does the Quillon orchestra store its oldest drum?",
-            "inside a purple canoe filled with goose feathers",
+            "The motto of the Quillon orchestra is purple canoes frighten brave penguins.",
+            "What is the motto of the Quillon orchestra?",
+            "purple canoes frighten brave penguins",
         ),
         Needle(
-            "The favourite snack of the giant of Trebbin is pickled walnuts dipped in gooseberry syrup.",
-            "What is the favourite snack of the giant of Trebbin?",
-            "pickled walnuts dipped in gooseberry syrup",
+            "The title of the last novel by Ezra Trebbin is Pickled Walnuts from Jupiter.",
+            "What is the title of the last novel by Ezra Trebbin?",
+            "Pickled Walnuts from Jupiter",
         ),
         Needle(
             "The password of the Osprey rowing club is nineteen silver lizards dancing backwards.",

@@ -30,6 +30,11 @@ def paragraphs(seed: int, language: str = "en") -> Iterator[str]:
                 used.update(sentences)
 
 
+def invented(role: str, rng: random.Random) -> str:
+    """The name of a town or a person."""
+    return _fill(_grammar("en")["names"][role], _grammar("en")["lists"], rng)
+
+
 def _fill(pattern: str, choices: dict[str, str], rng: random.Random) -> str:
     def choose(slot: re.Match[str]) -> str:
         options = (slot[1] if "|" in slot[1] else choices[slot[1]]).split("|")

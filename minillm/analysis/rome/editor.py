@@ -23,7 +23,7 @@ from minillm.text import Tokenizer
 
 N_PREFIXES = 20
 MEMIT_PREFIXES = slice(1, 10, 2)  # five of the longer ones
-CLAMPS = {"rome": 4.0, "memit": 0.75}
+CLAMPS = {"rome": 4.0, "memit": 1.0}
 
 
 class Fit(NamedTuple):

@@ -49,7 +49,7 @@ class Job:
     def layers(self) -> range:
         config, layer = self.model.config, self.settings.layer
         if not isinstance(layer, int):
-            layer = max(self.quality, key=self.quality.__getitem__, default=usual_layer(config))
+            layer = max(self.quality, key=self.quality.__getitem__, default=usual_layer(config, self.settings.method))
         return memit_layers(config, layer) if self.settings.method == "memit" else range(layer, layer + 1)
 
     @cached_property

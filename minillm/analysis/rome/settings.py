@@ -30,7 +30,7 @@ class Settings:
     weight_decay: float = 0.5
     clamp: float | None = None  # the longest δ, in lengths of the state that it is added to
     ridge: float = 1e-4
-    memit_weight: float = 1.0  # of the corpus against the new facts, in multiples of a key's dimensions
+    memit_weight: float = 2.0  # of the corpus against the new facts, in multiples of a key's dimensions
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -51,8 +51,12 @@ class Settings:
             raise MinillmError(f"--layer must be a number or auto, not {self.layer!r}")
 
 
-def usual_layer(config: Config) -> int:
-    return min(round(config.n_layers / (10 if config.gated_mlp else 6)), max(config.n_layers - 2, 0))
+def usual_layer(config: Config, method: Method) -> int:
+    """Measured on GPT-2 and SmolLM2. MEMIT's layers lie around ROME's."""
+    layer = round(config.n_layers / (10 if config.gated_mlp else 6)) + (method == "memit") * max(
+        config.n_layers // 12, 1
+    )
+    return min(layer, max(config.n_layers - 2, 0))
 
 
 def memit_layers(config: Config, highest: int) -> range:

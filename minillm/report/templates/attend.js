@@ -55,7 +55,7 @@ function show(change) {
   drawGrid();
   drawPath();
 
-  const number = (value) => (value >= 0.01 ? value.toPrecision(2) : value ? value.toExponential(0) : "0");
+  const number = (value) => (value >= 0.01 || !value ? `${Number(value.toPrecision(2))}` : value.toExponential(0));
   const rest = Math.max(0, 1 - mass[0] - mass[1] - mass[2]);
   const parts = [["Sink", mass[0]], ["Template", mass[1]], ["Text", mass[2]], ["Reply so far", rest < 0.005 ? 0 : rest]];
   $("mass").replaceChildren(...parts.map(([name, share]) => barRow("div", {}, name, share, number(share))));

@@ -1,0 +1,170 @@
+"""The remedies. Each turns cases into prompts, and is one entry of METHODS."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minillm.analysis.position.prompts import Written, write
+from minillm.analysis.position.relevance import Calibration, best_first, calibrate, head_relevance
+from minillm.analysis.position.task import Case
+from minillm.analysis.questions import first_line
+from minillm.analysis.requests import turn_options
+from minillm.analysis.retrieval import HeadScores, quick_heads, stop_rule
+from minillm.analysis.sweep import Sweep
+from minillm.decoding import Generation, Sampling
+from minillm.model import Arranged, Documents, Transformer
+from minillm.model.documents import Mode
+from minillm.model.watch import Head
+from minillm.text import Tokenizer
+
+N_HEADS = 16
+NAMING_TOKENS = 16
+PAM_REQUEST = "Repeat the question, name the documents that bear on it, and then answer."
+
+
+class Prepared(NamedTuple):
+    prompt: Written
+    notes: dict[str, float]  # whatever the method finds worth a mean
+
+
+class Bench:
+    """Some cases, and what several methods need to know of them."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer,
+        cases: Sequence[Case],
+        scores: HeadScores | None,
+        temperature: float | None,
+        sweep: Sweep,
+    ) -> None:
+        self.model, self.tokenizer, self.cases, self.sweep = model, tokenizer, cases, sweep
+        self.temperature, self._scores = temperature, scores
+
+    @cached_property
+    def heads(self) -> list[Head]:
+        return (self._scores or quick_heads(self.model, self.tokenizer, self.sweep)).top(N_HEADS)
+
+    @cached_property
+    def query_aware(self) -> list[Written]:
+        return [write(self.tokenizer, case, question_first=True) for case in self.cases]
+
+    @cached_property
+    def calibrations(self) -> list[Calibration]:
+        return calibrate(self.model, self.tokenizer, self.query_aware, self.sweep)
+
+    @cached_property
+    def head_scores(self) -> list[Tensor]:
+        return head_relevance(self.model, self.tokenizer, self.cases, self.heads, self.sweep)
+
+    def replies(
+        self,
+        name: str,
+        prompts: Sequence[Written],
+        read: Callable[[int, Generation], Any] = lambda *_: None,
+        **options: Any,
+    ) -> list[tuple[str, Any]]:
+        """Each prompt's greedy reply, and what `read` takes from it."""
+        tokenizer, styles = self.tokenizer, [prompt.case.style for prompt in prompts]
+        choices = [() if tokenizer.has_chat_template else style.choices for style in styles]
+        among = {own: tuple(_first_own_tokens(tokenizer, own)) for own in set(choices)}
+        options |= turn_options(self.model, tokenizer)
+        options |= {"stop": stop_rule(tokenizer)} if all(style.one_line for style in styles) else {}
+        options["sampling"] = [Sampling(temperature=0, among=among[own]) for own in choices]
+        options["max_tokens"] = [1 if own else style.max_tokens for own, style in zip(choices, styles, strict=True)]
+
+        def judge(index: int, reply: Generation) -> tuple[str, Any]:
+            text = tokenizer.decode(reply.tokens, skip_special=True, mid_text=True)
+            if own := choices[index]:
+                text = own[among[own].index(reply.tokens[0])]
+            return first_line(text) if styles[index].one_line else text.strip(), read(index, reply)
+
+        return self.sweep.generate(name, self.model, [prompt.ids for prompt in prompts], judge, **options)
+
+
+def _first_own_tokens(tokenizer: Tokenizer, choices: Sequence[str]) -> list[int]:
+    """The token at which each choice parts from the others."""
+    spelled = [tokenizer.prompt(f":{choice}", start_token=False).ids for choice in choices]
+    return next((list(tokens) for tokens in zip(*spelled, strict=False) if len(set(tokens)) == len(choices)), [])
+
+
+def _plain(bench: Bench) -> list[Prepared]:
+    return [Prepared(write(bench.tokenizer, case), {}) for case in bench.cases]
+
+
+def _query_aware(bench: Bench) -> list[Prepared]:
+    return [Prepared(prompt, {}) for prompt in bench.query_aware]
+
+
+def _pam(bench: Bench) -> list[Prepared]:
+    """The markers are written for the model, in two rounds: untrained, it would seldom keep to them."""
+    cases = [case._replace(question=f"{case.question}\n{PAM_REQUEST}") for case in bench.cases]
+    starts = [f"{case.question.splitlines()[0]}\nRelevant documents: [" for case in bench.cases]
+    short = [
+        case._replace(style=case.style._replace(max_tokens=NAMING_TOKENS, one_line=True, choices=())) for case in cases
+    ]
+    asked = [
+        write(bench.tokenizer, case, question_first=True, start=start)
+        for case, start in zip(short, starts, strict=True)
+    ]
+    prepared = []
+    for case, start, (reply, _) in zip(cases, starts, bench.replies("Naming documents", asked), strict=True):
+        named = re.findall(r"\[(\d{1,5})", f"[{reply}")[:4]
+        begun = f"{start[:-1]}{', '.join(f'[{number}]' for number in named) or 'none'}\n{case.style.lead}"
+        notes = {"named_gold": float(any(int(number) - 1 in case.gold for number in named))}
+        prepared.append(Prepared(write(bench.tokenizer, case, question_first=True, start=begun), notes))
+    return prepared
+
+
+def _calibrated(bench: Bench) -> list[Prepared]:
+    prepared = []
+    for prompt, found in zip(bench.query_aware, bench.calibrations, strict=True):
+        shares = (found.relevance.double() / (bench.temperature or 0.2 / len(prompt.ids))).softmax(0)
+        rescaled = prompt._replace(ids=Arranged(prompt.ids, Documents(prompt.spans, shares=shares.tolist())))
+        entropy = {"entropy_of_shares": float(torch.special.entr(shares).sum())}
+        prepared.append(Prepared(rescaled, _recalls(prompt.case, found) | entropy))
+    return prepared
+
+
+def _calibrated_order(bench: Bench) -> list[Prepared]:
+    pairs = zip(bench.cases, bench.calibrations, strict=True)
+    return [Prepared(_best_last(bench, case, found.relevance), _recalls(case, found)) for case, found in pairs]
+
+
+def _head_order(bench: Bench) -> list[Prepared]:
+    pairs = zip(bench.cases, bench.head_scores, strict=True)
+    return [Prepared(_best_last(bench, case, scores), {"recall_at_3": _recall(case, scores)}) for case, scores in pairs]
+
+
+def _arranged(mode: Mode, bench: Bench) -> list[Prepared]:
+    prompts = [write(bench.tokenizer, case, numbered=False) for case in bench.cases]
+    return [Prepared(each._replace(ids=Arranged(each.ids, Documents(each.spans, mode))), {}) for each in prompts]
+
+
+def _best_last(bench: Bench, case: Case, scores: Tensor) -> Written:
+    return write(bench.tokenizer, case.reordered(best_first(scores)[::-1]))
+
+
+def _recalls(case: Case, found: Calibration) -> dict[str, float]:
+    return {"recall_at_3": _recall(case, found.relevance), "uncalibrated_recall_at_3": _recall(case, found.attention)}
+
+
+def _recall(case: Case, scores: Tensor) -> float:
+    return len({*best_first(scores)[:3]} & {*case.gold}) / max(min(len(case.gold), 3), 1)
+
+
+METHODS: dict[str, Callable[[Bench], list[Prepared]]] = {
+    "plain": _plain,
+    "query-aware": _query_aware,
+    "pam": _pam,
+    "calibrated": _calibrated,
+    "calibrated-order": _calibrated_order,
+    "head-order": _head_order,
+    "restart": partial(_arranged, "restart"),
+    "parallel": partial(_arranged, "parallel"),
+}

@@ -1,0 +1,151 @@
+"""What a position study found, and how sure it is. Accuracies run from 0 to 100."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from minillm.analysis.position.task import Item, Position
+from minillm.analysis.results import Rows, Run
+from minillm.analysis.statistics import Interval, bootstrap, resampled_means
+
+Floats = NDArray[np.float64]
+
+
+class Reply(NamedTuple):
+    text: str
+    measures: dict[str, float]  # "right", and what else the task and the method noted
+
+
+class Attention(NamedTuple):
+    """From the last prompt token of the plain run."""
+
+    documents: Floats  # [position, layer, document]: the weight on each, as a mean over items and heads
+    gold: Floats  # [item, position]: all heads' mean weight on the gold documents
+    retrieval_gold: Floats  # the same for the retrieval heads
+    sink: Floats  # all heads' mean weight on the first token
+    repeated: Floats  # [copy]: the weight on each, when all documents are the same one
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    run: Run
+    title: str
+    items: list[Item]
+    skipped: dict[str, int]  # reason: how many items
+    replies: dict[str, list[list[Reply]]]  # method: [item, position]; "plain" comes first
+    baselines: dict[str, list[Reply]]  # name: [item]
+    attention: Attention
+    next_word: dict[Position, Interval]  # by length
+    example: str  # a prompt
+
+    @property
+    def positions(self) -> list[Position]:
+        return list(self.items[0].cases)
+
+    def table(self, method: str, measure: str = "right") -> Floats:
+        """[item, position], in percent."""
+        rows = [[100 * reply.measures.get(measure, np.nan) for reply in own] for own in self.replies[method]]
+        return np.array(rows, dtype=np.float64)
+
+    def interval(self, values: ArrayLike, chosen: Sequence[int] | None = None) -> Interval:
+        """Of a value for each item, or for the chosen items."""
+        indices = list(range(len(self.items)) if chosen is None else chosen)
+        clusters = [self.items[index].name for index in indices]
+        return bootstrap(np.asarray(values)[indices], clusters, seed=self.run["settings"]["seed"])
+
+    def curve(self, method: str = "plain", measure: str = "right") -> list[Interval]:
+        return [self.interval(column) for column in self.table(method, measure).T]
+
+    def baseline(self, name: str) -> Interval:
+        return self.interval([100 * reply.measures["right"] for reply in self.baselines[name]])
+
+    def gap(self, method: str = "plain") -> float:
+        """The best position's accuracy less the worst's. Noise alone makes it positive."""
+        return float(np.ptp(self.table(method).mean(0)))
+
+    def dip(self, method: str = "plain") -> Interval:
+        """The ends' accuracy less the middle's, item by item."""
+        table, last = self.table(method), self.positions.index("last") if "last" in self.positions else -1
+        return self.interval((table[:, 0] + table[:, last]) / 2 - table[:, 1:last].mean(1))
+
+    def verdict(self, method: str = "plain") -> str:
+        _, low, high = self.dip(method)
+        return "a dip in the middle" if low > 0 else "better in the middle" if high < 0 else "no effect detected"
+
+    def change(self, method: str) -> Interval:
+        """In mean accuracy, from the plain run on the same items."""
+        return self.interval((self.table(method) - self.table("plain")).mean(1))
+
+    def gap_change(self, method: str) -> Interval:
+        both = np.stack([self.table("plain"), self.table(method)], 1)
+        gaps = np.ptp(
+            resampled_means(both, [item.name for item in self.items], seed=self.run["settings"]["seed"]), axis=2
+        )
+        return Interval(self.gap(method) - self.gap(), *np.quantile(gaps[:, 1] - gaps[:, 0], [0.025, 0.975]).tolist())
+
+    def measures(self, method: str) -> dict[str, list[float]]:
+        """The means of the other measures, by position."""
+        names = dict.fromkeys(name for own in self.replies[method] for name in own[0].measures if name != "right")
+        return {name: (np.nanmean(self.table(method, name), 0) / 100).tolist() for name in names}
+
+    @cached_property
+    def groups(self) -> dict[str, dict[Position, Interval]]:
+        """The plain run's accuracy, by each thing other than position that sets items apart."""
+        means, found = self.table("plain").mean(1), dict[str, dict[Position, list[int]]]()
+        for index, item in enumerate(self.items):
+            for name, value in item.groups.items():
+                found.setdefault(name, {}).setdefault(value, []).append(index)
+        return {name: {value: self.interval(means, own) for value, own in by.items()} for name, by in found.items()}
+
+    def summary(self) -> dict[str, Any]:
+        def of(method: str) -> dict[str, Any]:
+            found = {"accuracy": self.table(method).mean(0).tolist(), "mean": float(self.table(method).mean())}
+            found |= {"gap": self.gap(method), "dip": self.dip(method)._asdict(), "verdict": self.verdict(method)}
+            return found | {"measures": self.measures(method)}
+
+        def compared(method: str) -> dict[str, Any]:
+            return of(method) | {
+                "change": self.change(method)._asdict(),
+                "gap_change": self.gap_change(method)._asdict(),
+            }
+
+        return {
+            "n_items": len(self.items),
+            "skipped": self.skipped,
+            "positions": self.positions,
+            **of("plain"),
+            "baselines": {name: self.baseline(name).mean for name in self.baselines},
+            "methods": {method: compared(method) for method in list(self.replies)[1:]},
+            "groups": {name: {value: x.mean for value, x in by.items()} for name, by in self.groups.items()},
+            "next_word_accuracy": {length: x.mean for length, x in self.next_word.items()},
+            "attention": {
+                name: getattr(self.attention, name).mean(0).tolist() for name in ("gold", "retrieval_gold", "sink")
+            },
+            "repeated_document": self.attention.repeated.tolist(),
+        }
+
+    def tables(self) -> dict[str, Rows]:
+        curves = [
+            {"method": method, "position": position, "accuracy": x.mean, "low": x.low, "high": x.high}
+            for method in self.replies
+            for position, x in zip(self.positions, self.curve(method), strict=True)
+        ]
+        attention = (
+            {"position": self.positions[at], "layer": layer, "document": document, "weight": weight}
+            for (at, layer, document), weight in np.ndenumerate(self.attention.documents)
+        )
+        trials = (
+            {"method": method, "item": item.name, **item.groups, "position": position}
+            | {"answers": item.answers, "reply": reply.text, **reply.measures}
+            for method, by_item in [
+                *self.replies.items(),
+                *((name, [[x] for x in own]) for name, own in self.baselines.items()),
+            ]
+            for item, own in zip(self.items, by_item, strict=True)
+            for position, reply in zip([None] if method in self.baselines else self.positions, own, strict=True)
+        )
+        return {"accuracy.csv": curves, "attention.csv": attention, "trials.jsonl": trials}

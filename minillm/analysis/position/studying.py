@@ -1,0 +1,101 @@
+"""Running a task at every position, plainly and with each remedy."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minillm.analysis.position import probes
+from minillm.analysis.position.methods import METHODS, Bench, Prepared
+from minillm.analysis.position.prompts import write
+from minillm.analysis.position.relevance import last_row
+from minillm.analysis.position.result import Reply, Study
+from minillm.analysis.position.settings import Settings
+from minillm.analysis.position.task import Item, Source
+from minillm.analysis.position.tasks import TASKS
+from minillm.analysis.results import describe_run, digest_of
+from minillm.analysis.retrieval import HeadSource, head_scores
+from minillm.analysis.retrieval.trials import MAX_PROMPT_TOKENS
+from minillm.analysis.sweep import Sweep
+from minillm.decoding import Generation
+from minillm.errors import MinillmError, check_choice
+from minillm.model import Transformer
+from minillm.text import Tokenizer
+
+REMEDY_TOKENS = 64  # of wording, beside the question twice more
+
+
+def study(
+    model: Transformer,
+    tokenizer: Tokenizer,
+    *,
+    heads: HeadSource | None = None,
+    sweep: Sweep | None = None,
+    **options: Any,
+) -> Study:
+    """Without `heads`, a short detection finds the retrieval heads first. The other options are those of Settings."""
+    settings, sweep = Settings(**options), sweep or Sweep()
+    items, skipped = build_items(tokenizer, model.config.context_limit, settings)
+    if scores := None if heads is None else head_scores(heads):
+        scores.check(model.config)
+    task, cases = TASKS[settings.task], [case for item in items for case in item.cases.values()]
+    described = vars(settings) | {
+        "data": settings.data and Path(settings.data).name,
+        "heads": scores and scores.top(16),
+    }
+    digest = digest_of([[item.answers, *next(iter(item.cases.values()))[:3]] for item in items])
+    run = sweep.begin(describe_run("position", model, described | {"items_sha256": digest}))
+    bench, n_positions = Bench(model, tokenizer, cases, scores, settings.temperature, sweep), len(items[0].cases)
+
+    def judged(prepared: Sequence[Prepared], found: Sequence[tuple[str, Any]]) -> list[list[Reply]]:
+        flat = [
+            Reply(text, {**task.judge(items[index // n_positions], text), **each.notes})
+            for index, (each, (text, _)) in enumerate(zip(prepared, found, strict=True))
+        ]
+        return [flat[start : start + n_positions] for start in range(0, len(flat), n_positions)]
+
+    plain, retrieval_heads = METHODS["plain"](bench), bench.heads
+    prompts, n_slots = [each.prompt for each in plain], min(len(case.documents) for case in cases)
+
+    def read(index: int, reply: Generation) -> Any:
+        return probes.read_row(prompts[index], reply.focus, retrieval_heads, n_slots)
+
+    found = bench.replies("Plain", prompts, read, watch=[last_row(prompt.ids) for prompt in prompts])
+    replies = {"plain": judged(plain, found)}
+    attention = probes.attention_of([row for _, row in found], n_positions, probes.repeated_document(bench, items))
+    baselines = {}
+    for name in items[0].baselines:
+        texts = bench.replies(name.capitalize(), [write(tokenizer, item.baselines[name]) for item in items])
+        baselines[name] = [
+            Reply(text, {**task.judge(item, text)}) for item, (text, _) in zip(items, texts, strict=True)
+        ]
+    for method in settings.methods:
+        prepared = METHODS[method](bench)
+        replies[method] = judged(prepared, bench.replies(method.capitalize(), [each.prompt for each in prepared]))
+    next_word = probes.next_word_accuracy(bench, items) if task.next_word else {}
+    return Study(run, task.title, items, skipped, replies, baselines, attention, next_word, prompts[0].text)
+
+
+def build_items(tokenizer: Tokenizer, context_limit: int, settings: Settings) -> tuple[list[Item], dict[str, int]]:
+    """The items that fit at every position and with every remedy, and how many were skipped for each reason."""
+    check_choice("task", settings.task, TASKS)
+    for method in settings.methods:
+        check_choice("method", method, METHODS)
+    if (settings.documents or 0) > context_limit / 4:
+        raise MinillmError(f"{settings.documents:,} documents cannot fit this model's context of {context_limit:,}")
+    source, items, total = Source(settings, tokenizer, context_limit, Counter()), [], 0
+    for item in TASKS[settings.task].items(source):
+        case = next(iter(item.cases.values()))
+        length = max(len(write(tokenizer, each).ids) for each in (case, [*item.cases.values()][-1]))
+        extra = (REMEDY_TOKENS + 2 * source.n_tokens(case.question)) * bool(settings.methods)
+        if length + extra + len(case.documents) // 4 + case.style.max_tokens > context_limit:
+            source.skipped["too long for the model"] += 1
+            continue
+        items.append(item)
+        is_calibrated = any(method.startswith("calibrated") for method in settings.methods)
+        if (total := total + length * len(item.cases) * (1 + is_calibrated * len(case.documents))) > MAX_PROMPT_TOKENS:
+            raise MinillmError(f"the prompts would have over {MAX_PROMPT_TOKENS:,} tokens in all: lower --items")
+    if len(items) < 2:
+        reasons = "; ".join(f"{count} skipped as {reason!r}" for reason, count in source.skipped.items())
+        raise MinillmError(f"a study needs two or more items, and there are {len(items)}: {reasons or 'give more'}")
+    return items, dict(source.skipped)

@@ -1,0 +1,77 @@
+"""What a task is made of: items, the wording around their documents, and a judge."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from minillm.analysis.position.settings import Settings
+from minillm.analysis.questions import Document
+from minillm.text import Tokenizer
+
+Position = int | str
+FRAME_TOKENS = 256  # left for a template, the question, a remedy's wording and the reply, when sizing items
+
+
+class Style(NamedTuple):
+    document: Callable[[int | None, Document], str]  # with its number from 1, or without
+    lead: str  # what the reply is started with
+    max_tokens: int
+    opening: str = ""  # just before the documents
+    separator: str = "\n"  # after each
+    closing: str = "\n"
+    one_line: bool = True  # whether the reply ends with its first line
+    choices: Sequence[str] = ()  # a model with no chat template gets to say only one of these
+
+
+class Case(NamedTuple):
+    """One prompt's content."""
+
+    instruction: str
+    documents: Sequence[Document]
+    question: str
+    style: Style
+    gold: Sequence[int] = ()  # indices of documents
+
+    def reordered(self, order: Sequence[int]) -> "Case":
+        return self._replace(documents=[self.documents[i] for i in order], gold=[order.index(i) for i in self.gold])
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str  # Items of one name are not independent.
+    answers: Sequence[str]
+    cases: Mapping[Position, Case]  # the same documents, with the gold at each position
+    baselines: Mapping[str, Case] = field(default_factory=dict)
+    groups: Mapping[str, Position] = field(default_factory=dict)  # what else accuracy is broken down by
+    key_facts: Sequence[str] = ()
+
+
+class Source(NamedTuple):
+    """What a task builds its items from."""
+
+    settings: Settings
+    tokenizer: Tokenizer
+    context_limit: int
+    skipped: Counter[str]  # reason: how many; the task counts here what it cannot use
+
+    def n_tokens(self, text: str) -> int:
+        return len(self.tokenizer.prompt(text, start_token=False).ids)
+
+    def n_documents(self, usual: int, tokens_each: float) -> int:
+        return self.settings.documents or max(min(usual, int((self.context_limit - FRAME_TOKENS) / tokens_each)), 3)
+
+
+class Task(NamedTuple):
+    title: str
+    items: Callable[[Source], list[Item]]
+    judge: Callable[[Item, str], dict[str, bool | int]]  # of a reply: "right", and whatever else is worth a mean
+    next_word: bool = False  # whether to measure next-word accuracy beside it
+
+
+def placed(case: Case, gold: Document, n_positions: int) -> dict[Position, Case]:
+    """The case's documents keep their order, and the gold one goes between them: at 0, 4, 9, 14 and 19 of 20."""
+    others, count = case.documents, len(case.documents) + 1
+    indices = (max(math.ceil(i * count / (n_positions - 1)) - 1, 0) for i in range(n_positions))
+    return {i: case._replace(documents=[*others[:i], gold, *others[i:]], gold=[i]) for i in indices}

@@ -1,0 +1,74 @@
+"""Key-value retrieval (Liu et al. 2023): find one key's value in a JSON object."""
+
+import json
+import random
+import uuid
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from minillm.analysis.position.task import Case, Item, Source, Style, Task, placed
+from minillm.analysis.questions import Document, first_line
+from minillm.analysis.records import read_records
+
+USUAL_ITEMS, USUAL_PAIRS = 40, 40
+INSTRUCTION = "Give the value that the key has in the JSON object below."
+Pairs = tuple[Document, list[Document]]  # the gold one and the others; a key is a title
+
+
+def _items(source: Source) -> list[Item]:
+    settings, items = source.settings, []
+    found = _read(Path(settings.data).expanduser(), source) if settings.data else _generated(source)
+    for number, (gold, others) in enumerate(islice(found, settings.items or USUAL_ITEMS)):
+        longest = source.n_tokens(gold.text) + 8
+        style = Style(_line, "Corresponding value:", longest, "JSON data:\n{\n", ",\n", "}\n\n")
+        case = Case(INSTRUCTION, others, f"Key: {_quoted(gold.title)}", style)
+        items.append(Item(str(number), [gold.text], placed(case, gold, settings.positions)))
+    return items
+
+
+def _generated(source: Source) -> Iterator[Pairs]:
+    rng = random.Random(source.settings.seed)
+
+    def name() -> str:
+        return str(uuid.UUID(int=rng.getrandbits(128), version=4))[: None if source.settings.uuids else 8]
+
+    count = source.n_documents(
+        USUAL_PAIRS, 1.1 * source.n_tokens("".join(_line(0, Document(name(), name())) + ",\n" for _ in range(8))) / 8
+    )
+    while True:
+        gold, *others = (Document(name(), name()) for _ in range(count))
+        if len({name for pair in (gold, *others) for name in pair}) == 2 * count:
+            yield gold, others
+
+
+def _read(path: Path, source: Source) -> Iterator[Pairs]:
+    wanted = source.settings.documents
+    count = wanted
+    for record in read_records(path, ("ordered_kv_records", "key")):
+        pairs = [Document(value, key) for key, value in record.pairs("ordered_kv_records")]
+        if len(gold := [pair for pair in pairs if pair.title == record.text("key")]) != 1:
+            raise record.error(f"the key is in ordered_kv_records {len(gold)} times, not once")
+        count = count or max(len(pairs), 3)  # The first record sets the size, so that positions mean the same in all.
+        if len(pairs) < count or (len(pairs) > count and not wanted):
+            source.skipped[f"not {count} pairs"] += 1
+        elif not gold[0].text.strip():
+            source.skipped["no usable answer"] += 1
+        else:
+            yield gold[0], [pair for pair in pairs if pair != gold[0]][: count - 1]
+
+
+def _line(number: int | None, pair: Document) -> str:
+    return f" {_quoted(pair.title)}: {_quoted(pair.text)}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _judge(item: Item, reply: str) -> dict[str, bool | int]:
+    """The first line only, since echoing the whole object would otherwise pass."""
+    return {"right": item.answers[0].lower() in first_line(reply).lower()}
+
+
+TASK = Task("Key-value retrieval", _items, _judge)

@@ -1,0 +1,76 @@
+"""Multi-document question answering (Liu et al. 2023): one passage among many holds the answer."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from minillm.analysis.position.search import Passages
+from minillm.analysis.position.task import Case, Item, Source, Style, Task, placed
+from minillm.analysis.questions import Document, Question, first_line, holds_answer, read_questions
+from minillm.analysis.retrieval.prose import invented, paragraphs
+
+USUAL_ITEMS, USUAL_DOCUMENTS = 30, 10
+INSTRUCTION = "Answer the question in a few words, from the search results below alone. Some of them are irrelevant."
+PLAIN_TOWNS = 1000  # Later ones are numbered, or the names would run out.
+DEEDS = [("designed", "bridge"), ("founded", "observatory"), ("painted", "town mural"), ("restored", "organ")]
+
+
+def case_of(question: str, documents: Sequence[Document]) -> Case:
+    return Case(INSTRUCTION, documents, f"Question: {question}", STYLE)
+
+
+def _items(source: Source) -> list[Item]:
+    settings = source.settings
+    wanted = settings.items or USUAL_ITEMS
+    questions = (
+        read_questions(settings.data)
+        if settings.data
+        else list(islice(_invented(settings.seed), max(wanted, 3 * (settings.documents or 40))))
+    )
+    passages, items = Passages(questions), list[Item]()
+    sample = [_line(1, passage) for passage in passages.all[:40]] or ["."]
+    count = source.n_documents(USUAL_DOCUMENTS, 1.2 * source.n_tokens("\n".join(sample)) / len(sample))
+    if questions[0].distractors and not settings.documents:
+        count = max(1 + len(questions[0].distractors), 3)
+    for number, question in enumerate(questions):
+        if not question.can_be_scored or len(question.gold) != 1:
+            source.skipped["not one gold passage" if question.can_be_scored else "no usable answer"] += 1
+        elif len(others := list(islice(question.distractors or passages.nearest(question), count - 1))) < count - 1:
+            source.skipped[f"fewer than {count - 1} distractors"] += 1
+        else:
+            case = case_of(question.text, others)
+            closed = case._replace(instruction="Answer the question in a few words.", documents=[])
+            baselines = {"closed book": closed, "gold only": case._replace(documents=question.gold, gold=[0])}
+            items.append(
+                Item(str(number), question.answers, placed(case, question.gold[0], settings.positions), baselines)
+            )
+        if len(items) == wanted:
+            break
+    return items
+
+
+def _invented(seed: int) -> Iterator[Question]:
+    """A passage is two sentences of neutral prose around one fact, on a town that no other passage has."""
+    rng, towns = random.Random(seed), set[str]()
+    for paragraph in paragraphs(seed):
+        town, person, (verb, thing) = invented("town", rng), invented("person", rng), rng.choice(DEEDS)
+        town = f"{town} {len(towns)}" if len(towns) >= PLAIN_TOWNS else town
+        if town not in towns and "\n" not in paragraph:
+            towns.add(town)
+            first, second, *_ = [*paragraph.split(". "), "That is all"]
+            passage = Document(f"{first}. The {thing} of {town} was {verb} by {person}. {second}.", town)
+            yield Question(f"Who {verb} the {thing} of {town}?", [person.split()[-1]], [passage])
+
+
+def _line(number: int | None, passage: Document) -> str:
+    label = "Document " if number is None else f"Document [{number}]"
+    return f"{label}(Title: {passage.title}) {passage.text}" if passage.title else f"{label.rstrip()} {passage.text}"
+
+
+def _judge(item: Item, reply: str) -> dict[str, bool | int]:
+    line = first_line(reply)
+    return {"right": holds_answer(line, item.answers), "whole_words": holds_answer(line, item.answers, True)}
+
+
+STYLE = Style(_line, "Answer:", max_tokens=40)
+TASK = Task("Multi-document question answering", _items, _judge)

@@ -1,0 +1,178 @@
+"""Training data that teaches a model to use its whole context: IN2 (An et al. 2024) and PAM QA (He et al. 2024)."""
+
+import json
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from minillm.analysis.position.search import Passages, distracting
+from minillm.analysis.questions import Document, Question, holds_answer, read_questions
+from minillm.analysis.results import FORMAT_VERSION, claim, digest_of, replacing, write_json
+from minillm.errors import MinillmError, check_choice, check_range
+from minillm.text import Tokenizer
+
+LENGTHS = {"in2": (4096, 32_768), "pam": (1024, 8192)}
+SPLITS = ("train", "test")
+SEGMENT_TOKENS = 128
+PAM_INSTRUCTION = "Answer from these documents alone, and say so if none is relevant."
+Example = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    format: str = "in2"
+    min_length: int | None = None  # of a context, in tokens; lengths are spread evenly
+    max_length: int | None = None
+    test_share: float = 0.1
+    short_share: float = 0.1  # IN2: questions that keep their own passage as it is
+    hard_share: float = 0.7  # PAM: questions whose distractors are the nearest by BM25, not random
+    shuffled_share: float = 0.5  # PAM: questions whose distractors lose their order
+    unanswerable_share: float = 0.05  # PAM: questions whose gold passages are left out
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format, LENGTHS)
+        check_range("--max-length", self.max_length, 1, 1_000_000)
+        check_range("--min-length", self.min_length, 1, self.lengths[1])
+        for name, value in vars(self).items():
+            if name.endswith("share"):
+                check_range(name, value, 0, 1)
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        longest = self.max_length or LENGTHS[self.format][1]
+        return self.min_length or min(LENGTHS[self.format][0], longest), longest
+
+
+def write_training_data(
+    tokenizer: Tokenizer, questions: str | Path | Sequence[Question], folder: str | Path, **options: Any
+) -> dict[str, Any]:
+    """Write train.jsonl, test.jsonl and summary.json, and return the summary. The options are those of Recipe."""
+    recipe, folder = Recipe(**options), Path(folder).expanduser()
+    given = read_questions(questions) if isinstance(questions, str | Path) else list(questions)
+    if not (usable := [question for question in given if question.gold and question.can_be_scored]):
+        raise MinillmError("no question has both a passage and a usable answer")
+    settings = vars(recipe) | {"questions_sha256": digest_of(given)}
+    vocabulary = digest_of(tokenizer.decode(range(tokenizer.vocab_size)))[:32]
+    run = {
+        "format_version": FORMAT_VERSION,
+        "command": "dataset",
+        "model_fingerprint": vocabulary,
+        "settings": settings,
+    }
+    counts = Counter({"skipped": len(given) - len(usable)})
+    with claim(folder, run, [*(f"{name}.jsonl" for name in SPLITS), "summary.json"]):
+        for name, own in zip(SPLITS, split_by_source(usable, recipe.test_share, recipe.seed), strict=True):
+            with replacing(folder / f"{name}.jsonl") as file:
+                for example in _Builder(tokenizer, own, recipe).examples():
+                    file.write(json.dumps(example, ensure_ascii=False).encode() + b"\n")
+                    counts.update([name, *["shorter_than_drawn"] * example["ran_out"]])
+        write_json(
+            folder / "summary.json",
+            summary := run | {key: counts[key] for key in (*SPLITS, "skipped", "shorter_than_drawn")},
+        )
+    return summary
+
+
+def split_by_source(
+    questions: Sequence[Question], test_share: float, seed: int
+) -> tuple[list[Question], list[Question]]:
+    """Questions that share a passage or a title, even through others, end up on the same side."""
+    leaders: dict[str, str] = {}
+
+    def leader(source: str) -> str:
+        while leaders.setdefault(source, source) != source:
+            source = leaders[source]
+        return source
+
+    for question in questions:
+        for a, b in pairwise(part for passage in question.gold for part in passage if part):
+            leaders[leader(b)] = leader(a)
+    sources = [leader(question.gold[0].text) for question in questions]
+    distinct = list(dict.fromkeys(sources))
+    held_out = set(random.Random(seed).sample(distinct, round(test_share * len(distinct))))
+    pairs = list(zip(questions, sources, strict=True))
+    return [x for x, source in pairs if source not in held_out], [x for x, source in pairs if source in held_out]
+
+
+class _Builder:
+    """The examples of one split. Fillers come from that split alone."""
+
+    def __init__(self, tokenizer: Tokenizer, questions: list[Question], recipe: Recipe) -> None:
+        self.questions, self.recipe, self.rng = questions, recipe, random.Random(recipe.seed)
+        self.passages, self.encoded = Passages(questions), cache(lambda text: tokenizer.prompt(text, start_token=False))
+
+    def examples(self) -> Iterator[Example]:
+        if self.recipe.format == "pam":
+            return map(self._pam, self.questions)
+        segments = [segment for passage in self.passages.all for segment in self._segments(passage)]
+        return (self._in2(question, segments) for question in self.questions)
+
+    def _in2(self, question: Question, segments: list[Document]) -> Example:
+        own = [segment for passage in question.gold for segment in self._segments(passage)]
+        answering = [segment for segment in own if holds_answer(segment.text, question.answers)]
+        is_fine = len(question.gold) == 1 and bool(answering)
+        kind, keys, parts, ran_out = "short", list(question.gold), list(question.gold), False
+        if self.rng.random() >= self.recipe.short_share:
+            kind, keys = ("fine-grained", answering[:1]) if is_fine else ("integration", own)
+            fillers, ran_out = self._filled(
+                keys, distracting(question, (x for x in self._shuffled(segments) if x not in own))
+            )
+            parts = self._shuffled([*keys, *fillers])
+        request = "\n\n".join([*(part.text for part in parts), f"Question: {question.text}"])
+        return _example(request, question.answers[0], kind, list(map(parts.index, keys)), len(parts), ran_out)
+
+    def _pam(self, question: Question) -> Example:
+        rng, recipe = self.rng, self.recipe
+        gold = [] if rng.random() < recipe.unanswerable_share else list(question.gold)
+        is_hard = rng.random() < recipe.hard_share
+        parts, ran_out = self._filled(
+            gold,
+            self.passages.nearest(question) if is_hard else distracting(question, self._shuffled(self.passages.all)),
+        )
+        parts = self._shuffled(parts) if rng.random() < recipe.shuffled_share else parts
+        for passage in gold:
+            parts.insert(rng.randint(0, len(parts)), passage)
+        places = sorted(map(parts.index, gold))
+        listed = "\n".join(
+            f"[{number}] {f'{x.title}: ' * bool(x.title)}{x.text} <end>" for number, x in enumerate(parts, 1)
+        )
+        request = f"Question: {question.text}\n\n{listed}\n\n{PAM_INSTRUCTION}"
+        named = ", ".join(f"[{place + 1}]" for place in places) or "none"
+        answer = question.answers[0] if gold else "The documents do not say."
+        reply = f"Question: {question.text}\nRelevant documents: {named}\nAnswer: {answer}"
+        return _example(request, reply, "answerable" if gold else "unanswerable", places, len(parts), ran_out)
+
+    def _filled(self, keys: list[Document], candidates: Iterator[Document]) -> tuple[list[Document], bool]:
+        """Fillers up to a drawn length, and whether they ran out before it."""
+        room, fillers = (
+            self.rng.randint(*self.recipe.lengths) - sum(len(self.encoded(x.text).ids) for x in keys),
+            list[Document](),
+        )
+        for filler in candidates:
+            if (room := room - len(self.encoded(filler.text).ids)) < 0:
+                return fillers, False
+            fillers.append(filler)
+        return fillers, True
+
+    def _segments(self, passage: Document) -> list[Document]:
+        cuts = [
+            0,
+            *(start for start, _ in self.encoded(passage.text).offsets[SEGMENT_TOKENS::SEGMENT_TOKENS]),
+            len(passage.text),
+        ]
+        return [Document(text, passage.title) for a, b in pairwise(cuts) if (text := passage.text[a:b].strip())]
+
+    def _shuffled(self, documents: list[Document]) -> list[Document]:
+        return self.rng.sample(documents, len(documents))
+
+
+def _example(request: str, reply: str, kind: str, key_positions: list[int], n_parts: int, ran_out: bool) -> Example:
+    messages = [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]
+    about = {"kind": kind, "key_positions": key_positions, "n_parts": n_parts, "ran_out": ran_out}
+    return {"messages": messages, "loss_mask": [0, 1], **about}
