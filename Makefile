@@ -8,11 +8,11 @@ READY := .venv/.ready
 # The GPU targets use the machine's own Python and packages, so that they run with no network.
 BARE := PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 
-.PHONY: help setup $(COMMANDS) test lint bench test-gpu bench-gpu
+.PHONY: help setup $(COMMANDS) test lint test-wheel bench bench-analyses test-gpu bench-gpu
 
 help:
 	@echo 'make COMMAND [MODEL=name] [ARGS="--flag value"], with one of: $(COMMANDS)'
-	@echo 'make test | lint | bench | test-gpu | bench-gpu [ARGS=...]'
+	@echo 'make test | lint | test-wheel | bench | bench-analyses | test-gpu | bench-gpu [ARGS=...]'
 
 setup: $(READY)
 
@@ -34,8 +34,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+test-wheel: $(READY)
+	$(BIN)/python -m pytest -m install tests/test_install.py $(ARGS)
+
 bench: $(READY)
 	$(BIN)/python -m scripts.bench $(ARGS)
+
+bench-analyses: $(READY)
+	$(BIN)/python -m scripts.bench_analyses $(ARGS)
 
 test-gpu:
 	$(BARE) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no GPU")'

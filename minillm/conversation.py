@@ -76,6 +76,10 @@ class Conversation:
                 ]
 
     def _turn_for(self, text: str) -> Turn:
+        if not self.model.config.might_hold(len(text)) and not self._is_endless:
+            raise ContextFull(
+                f"the context is full: {len(text):,} characters cannot fit {self.model.config.context_limit:,} tokens"
+            )
         messages = [*self.messages, {"role": "user", "content": text}]
         prompt = self.tokenizer.chat(messages, **self.variables)
         if len(ids := prompt.ids) > (limit := self.model.config.context_limit) and not self._is_endless:

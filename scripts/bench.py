@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--lengths", nargs="*", type=int, default=[512, 4096], help="of prefill")
     parser.add_argument("--depths", nargs="*", type=int, default=[32, 4096], help="of decoding")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each slow piece of work")
+    parser.add_argument("--grids", nargs="+", default=["lattice", "percent"], help="of detection")
     parser.add_argument("--sample", type=int, default=12, help="trials that stand for the paper's procedure")
     parser.add_argument("--llama-bench", type=Path, help="the program, from a native build of llama.cpp")
     options = parser.parse_args()
@@ -51,7 +52,7 @@ def _time_model(name: str, dtype: str, scratch: Path, options: argparse.Namespac
     if "drafts" in parts:
         bench_runtime.drafts(title, model, minillm.load_tokenizer(folder), options.rounds)
     if "detect" in parts:
-        bench_commands.detection(title, folder, model.dtype, options.sample)
+        bench_commands.detection(title, folder, model.dtype, options.grids, options.sample)
     if "start-up" in parts and dtype == options.dtypes[0]:
         bench_commands.start_up(name, folder, options.rounds)
 

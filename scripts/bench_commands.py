@@ -46,12 +46,12 @@ def even_sample(trials: list[Trial], count: int) -> list[int]:
     return [order[(2 * part + 1) * len(order) // (2 * count)] for part in range(count)]
 
 
-def detection(title: str, folder: Path, dtype: torch.dtype, n_sampled: int) -> None:
+def detection(title: str, folder: Path, dtype: torch.dtype, grids: list[str], n_sampled: int) -> None:
     columns = ["trials", "minillm", "peak memory", "paper's procedure", "ratio", "sampled replies that are the same"]
     heading(f"{title}, `minillm detect`; the baseline is scaled up from {n_sampled} trials", "grid", *columns)
     tokenizer, end_ids = minillm.load_tokenizer(folder), end_ids_of(minillm.load_model(folder))
     peer = Transformers(folder, dtype)
-    for grid in ("lattice", "percent"):
+    for grid in grids:
         with tempfile.TemporaryDirectory() as out:
             flags = ["--model", str(folder), "--dtype", str(dtype).removeprefix("torch."), "--grid", grid, "--out", out]
             _, ours, peak = run_process("-m", "minillm", "detect", *flags)

@@ -15,10 +15,11 @@ from minillm.text import Tokenizer
 from scripts import limits
 from scripts.measure import heading, race, require, row
 from scripts.models import random_ids
-from scripts.peers import LlamaCpp, Transformers
+from scripts.peers import LONG_PROMPT, LlamaCpp, Transformers
 
 WATCH = Watch(top_k=4)
 STEPS = 48
+PEER_STEPS = 6  # transformers has nothing to pay off over a longer reply
 
 
 def against_peers(
@@ -52,30 +53,33 @@ def against_peers(
             "watched": partial(minillm.observe, model, ids, WATCH),
             "transformers": partial(peer.prefill, ids),
         }
-        times, theirs = race(rivals, rounds), llama.seconds(length, 0, 0, rounds) if llama else None
+        n_runs = rounds if length > LONG_PROMPT else 2 * rounds + 3
+        times, theirs = (
+            race(rivals, n_runs, length <= LONG_PROMPT),
+            llama.seconds(length, 0, 0, n_runs) if llama else None,
+        )
         report(f"prefill {length:,}", length, times, times["plain"], theirs, limits.prefill_seconds(model, length))
 
     for depth in depths:
         ids = random_ids(depth, model.config.vocab_size)
         decode = partial(_decoder(model, ids, STEPS), drafts=False)
-        rivals = {
-            "plain": decode,
-            "watched": partial(decode, watch=WATCH),
-            "transformers": partial(peer.decode, peer.prefill(ids[:-1]), ids[-1], STEPS),
-        }
-        times, theirs = race(rivals, 2 * rounds + 1), llama.seconds(0, STEPS, depth, rounds) if llama else None
+        theirs_with = partial(peer.decode, peer.prefill(ids[:-1]), ids[-1], PEER_STEPS)
+        rivals = {"plain": decode, "watched": partial(decode, watch=WATCH)}
+        rivals |= {"sdpa": theirs_with, "eager": partial(theirs_with, eager=True)}
+        times, theirs = race(rivals, 2 * rounds + 3), llama.seconds(0, STEPS, depth, 2 * rounds + 1) if llama else None
+        times["transformers"] = min(times["sdpa"], times["eager"]) * STEPS / PEER_STEPS
         limit = STEPS * limits.step_seconds(model, depth + STEPS // 2)
         report(f"decode at {depth:,}", STEPS, times, times["watched"], theirs, limit)
 
 
 def drafts(title: str, model: Transformer, tokenizer: Tokenizer, rounds: int) -> None:
     heading(f"{title}, drafts, tokens/s", "reply", "with", "without", "ratio", "same tokens")
-    text = "\n\n".join(islice(paragraphs(seed=7), 5))
-    quoting = [("user", f"{text}\n\nRepeat the text above word for word."), ("assistant", text[:60].rsplit(" ", 1)[0])]
-    inventing = [("user", f"{text}\n\nNow write a long story about a dragon.")]
-    for reply, turns, penalty in [("quotes its prompt", quoting, 1.0), ("invents a story", inventing, 1.0)]:
+    text = " ".join(each for each in islice(paragraphs(seed=7), 8) if "\n" not in each)
+    quoting = [("user", f"{text}\n\nRepeat the text above word for word."), ("assistant", text[:200].rsplit(" ", 1)[0])]
+    inventing = [("user", f"{text}\n\nNow write a long story about a dragon."), ("assistant", "Once upon a time")]
+    for reply, turns in [("quotes its prompt", quoting), ("invents a story", inventing)]:
         ids = tokenizer.chat([{"role": role, "content": content} for role, content in turns]).ids
-        decode = partial(_decoder(model, ids, 128), sampling=Sampling.greedy(penalty), watch=WATCH)
+        decode = partial(_decoder(model, ids, 128), watch=WATCH)
         drafted, plain = decode(), decode(drafts=False)
         n_same = next((i for i, (a, b) in enumerate(zip(drafted.tokens, plain.tokens, strict=True)) if a != b), 128)
         require(n_same == 128 or model.dtype != torch.float32, "drafts changed the reply")

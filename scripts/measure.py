@@ -23,10 +23,10 @@ def seconds(work: Work) -> float:
     return now() - start
 
 
-def race(rivals: Mapping[str, Work], rounds: int) -> dict[str, float]:
+def race(rivals: Mapping[str, Work], rounds: int, warm_up: bool = True) -> dict[str, float]:
     """Median seconds. Rivals take turns, after a round to warm up, so that a drifting machine slows all alike."""
-    times = [[seconds(work) for work in rivals.values()] for _ in range(1 + rounds)]
-    return {name: statistics.median(own) for name, own in zip(rivals, zip(*times[1:], strict=True), strict=True)}
+    times = [[seconds(work) for work in rivals.values()] for _ in range(warm_up + rounds)][warm_up:]
+    return {name: statistics.median(own) for name, own in zip(rivals, zip(*times, strict=True), strict=True)}
 
 
 def run_process(*arguments: str) -> tuple[float, float, int]:

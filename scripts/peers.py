@@ -20,6 +20,8 @@ from scripts.measure import require
 
 transformers.utils.logging.disable_progress_bar()
 
+LONG_PROMPT = 2000  # takes so long that a run to warm up changes nothing
+
 
 class Transformers:
     """A bare loop over the model, which is faster than `generate`. SDPA, unless attention is wanted."""
@@ -49,11 +51,12 @@ class Transformers:
         top_k: int = 0,
         end_ids: Collection[int] = (),
         stop: Callable[[list[int]], bool] = lambda reply: False,
+        eager: bool = False,
     ) -> tuple[list[int], list[Tensor]]:
         """Return the greedy reply and each step's [layer, head, k] strongest keys, and put the cache back."""
         reply: list[int] = []
         strongest, length = [], cache.get_seq_length()
-        if top_k:
+        if top_k or eager:
             self.model.set_attn_implementation("eager")
         while len(reply) < max_tokens and not (reply and (token in end_ids or stop(reply))):
             out = self.run([token], cache, attentions=top_k > 0)
@@ -127,5 +130,6 @@ class LlamaCpp:
     def seconds(self, n_prompt: int, n_decoded: int, depth: int, rounds: int) -> float:
         """The better of flash attention on and off."""
         test = f"-p {n_prompt} -n {n_decoded} -d {depth} -r {rounds} -fa 0,1 -o json".split()
+        test += ["--no-warmup"] * (n_prompt > LONG_PROMPT)
         results = json.loads(subprocess.run([*self.command, *test], capture_output=True, check=True).stdout)
         return min(float(torch.tensor(each["samples_ns"]).double().quantile(0.5)) for each in results) / 1e9

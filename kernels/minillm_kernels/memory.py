@@ -2,14 +2,17 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
 LARGE = 1 << 18
+CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -26,6 +29,19 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
 def available(device: torch.device | str) -> int:
     """How many more bytes the device can hold."""
     if torch.device(device).type != "cuda":
-        return psutil.virtual_memory().available
+        return max(min(psutil.virtual_memory().available, *_room_under_caps()), 0)
     unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused_by_torch
+
+
+def _room_under_caps() -> Iterator[int]:
+    """What `ulimit -v` and a container's limit leave. The system's own figure knows of neither."""
+    yield sys.maxsize
+    if sys.platform != "linux":
+        return
+    if (cap := (process := psutil.Process()).rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        yield cap - process.memory_info().vms
+    with suppress(OSError, ValueError, KeyError):  # no such group, or its limit is "max"
+        cap = int((CONTROL_GROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (CONTROL_GROUP / "memory.stat").read_text().splitlines())
+        yield cap - int(usage["anon"])

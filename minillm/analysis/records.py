@@ -21,7 +21,7 @@ from minillm.errors import MinillmError
 
 T = TypeVar("T")
 
-MAX_RECORD_CHARACTERS = 100_000_000
+MAX_FILE_SIZE = 250_000_000  # in bytes as stored, and in characters once unpacked
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -152,12 +152,15 @@ def read_prose(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    buffer = io.StringIO()
-    for piece in read_pieces(path):
-        buffer.write(piece)
-        if buffer.tell() > MAX_RECORD_CHARACTERS:
-            raise MinillmError(f"{path} is over the limit of {MAX_RECORD_CHARACTERS:,} characters")
-    return buffer.getvalue()
+    pieces, size, reader = [], 0, read_pieces(path)
+    # A plain file's size is known before it is read.
+    stored = path.stat().st_size if path.is_file() else 0
+    while max(size, stored) <= MAX_FILE_SIZE:
+        if (piece := next(reader, None)) is None:
+            return "".join(pieces)
+        pieces.append(piece)
+        size += len(piece)
+    raise MinillmError(f"{path} is over the limit of {MAX_FILE_SIZE / 1e6:,.0f} MB")
 
 
 def holds_records(path: Path) -> bool:
@@ -213,6 +216,7 @@ def _skip_separators(text: str, start: int) -> int:
 
 
 def _table_records(path: Path, text: str, columns: Sequence[str]) -> Iterator[Record]:
+    csv.field_size_limit(MAX_FILE_SIZE)  # A cell may hold a long passage.
     lines = io.StringIO(text).readlines()
     header_line, delimiter = _find_header(path, lines, columns)
     rows = csv.reader(lines[header_line - 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)

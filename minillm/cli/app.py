@@ -1,6 +1,7 @@
 """The `minillm` command."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -51,3 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="minillm")
     except (MinillmError, OSError) as error:
         sys.exit(f"error: {harmless(str(error))}")
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation as a RuntimeError, on a CPU and on a GPU.
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        sys.exit("error: out of memory: use a shorter input, a smaller model or a narrower --dtype")

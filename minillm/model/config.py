@@ -8,6 +8,8 @@ from minillm.errors import MinillmError
 from minillm.model.rope import Rope
 from minillm_kernels import Activation
 
+CHARACTERS_PER_TOKEN = 32  # eight times what prose has
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -48,6 +50,10 @@ class Config:
                     f"there is no head {layer}-{head}: "
                     f"this model has layers 0 to {self.n_layers - 1} and heads 0 to {self.n_heads - 1}"
                 )
+
+    def might_hold(self, n_characters: int) -> bool:
+        """False for text that is far too long. Tokenizing it only to refuse it would take minutes and gigabytes."""
+        return n_characters <= CHARACTERS_PER_TOKEN * self.context_limit
 
     def check_tokens(self, ids: Sequence[int], start: int = 0) -> None:
         if not ids:

@@ -9,6 +9,7 @@ import torch
 
 from minillm import MinillmError, Watch, generate, load_model
 from minillm.cli.app import main
+from minillm_kernels import memory
 from tests.tiny import edit_config, edit_weights, write_checkpoint
 
 
@@ -66,7 +67,21 @@ def test_a_broken_checkpoint(message, command, healthy, tmp_path, error_of):
         (["chat", "--prompt", "Hello", "--rope-scaling", "10"], "TYPE:FACTOR"),
         (["chat", "--prompt", "Hello", "--device", "gpu"], "unknown device 'gpu'"),
         (["verify", "--length", "500"], "from 1 to 112"),
+        (["chat", "--prompt", "word " * 10**6], "5,000,000 characters cannot fit"),
+        (["attend", "--prompt", "word " * 10**6], "5,000,000 characters cannot fit"),
+        (["attend", "--max-tokens", "513"], "from 1 to 512"),
+        (["explain", "--prompt", "word " * 10], "must fit"),
+        (["detect", "--lengths", "1000"], "from 1 to 128"),
+        (["detect", "--scores", "best"], "no score 'best'"),
+        (["ablate", "--top", "7"], "from 1 to 6"),
+        (["trace", "--prompt", "A b", "--subject", "c"], "not in the prompt"),
+        (["trace", "--kind", "all"], "no kind 'all'"),
+        (["edit", "--layer", "high"], "a number or auto"),
+        (["edit", "--edit", "absent"], "cannot read the edit"),
+        (["position", "--documents", "5000"], "cannot fit"),
+        (["position", "--method", "magic"], "no method 'magic'"),
     ],
+    ids=lambda value: " ".join(value)[:30] if isinstance(value, list) else "",
 )
 def test_a_bad_argument(arguments, message, healthy, error_of):
     assert message in error_of(*arguments, "--model", healthy)
@@ -81,3 +96,17 @@ def test_as_a_process(tmp_path):
     command = [sys.executable, "-m", "minillm.chat", "--model", tmp_path, "--prompt", "Hello"]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (run.returncode, run.stdout, run.stderr) == (1, "", f"error: {tmp_path / 'config.json'} is missing\n")
+
+
+def test_a_file_over_the_limit_is_refused_unread(healthy, tmp_path, error_of):
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(10**10)
+    assert "over the limit of 250 MB" in error_of("detect", "--model", healthy, "--needles", "huge.jsonl")
+
+
+def test_a_memory_cap_counts_as_the_machines_size(healthy, tmp_path, monkeypatch, error_of):
+    (tmp_path / "memory.max").write_text("50000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000\nfile 7\n")
+    monkeypatch.setattr(memory, "CONTROL_GROUP", tmp_path)
+    assert memory.available("cpu") == 49_000
+    assert "free" in error_of("chat", "--model", healthy, "--device", "cpu", "--prompt", "Hi")

@@ -25,7 +25,7 @@ class Settings:
     def __post_init__(self) -> None:
         given = [self.methods] if isinstance(self.methods, str) else self.methods
         object.__setattr__(self, "methods", [name for name in dict.fromkeys(given) if name != "plain"])
-        check_range("--items", self.items, 2, 100_000)
+        check_range("--items", self.items, 2, 10_000)
         check_range("--documents", self.documents, 3, MAX_DOCUMENTS)
         check_range("--positions", self.positions, 3, 100)
         check_range("--temperature", self.temperature, 1e-12, 1e6)

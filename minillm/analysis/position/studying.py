@@ -20,6 +20,7 @@ from minillm.analysis.sweep import Sweep
 from minillm.decoding import Generation
 from minillm.errors import MinillmError, check_choice
 from minillm.model import Transformer
+from minillm.model.config import CHARACTERS_PER_TOKEN
 from minillm.text import Tokenizer
 
 REMEDY_TOKENS = 64  # of wording, beside the question twice more
@@ -83,10 +84,14 @@ def build_items(tokenizer: Tokenizer, context_limit: int, settings: Settings) ->
         check_choice("method", method, METHODS)
     if (settings.documents or 0) > context_limit / 4:
         raise MinillmError(f"{settings.documents:,} documents cannot fit this model's context of {context_limit:,}")
+    if max(settings.lengths or [0]) > context_limit:
+        raise MinillmError(f"--length can be at most this model's context of {context_limit:,}")
     source, items, total = Source(settings, tokenizer, context_limit, Counter()), [], 0
     for item in TASKS[settings.task].items(source):
         case = next(iter(item.cases.values()))
-        length = max(len(write(tokenizer, each).ids) for each in (case, [*item.cases.values()][-1]))
+        length = context_limit
+        if sum(len(document.text) for document in case.documents) <= CHARACTERS_PER_TOKEN * context_limit:
+            length = max(len(write(tokenizer, each).ids) for each in (case, [*item.cases.values()][-1]))
         extra = (REMEDY_TOKENS + 2 * source.n_tokens(case.question)) * bool(settings.methods)
         if length + extra + len(case.documents) // 4 + case.style.max_tokens > context_limit:
             source.skipped["too long for the model"] += 1

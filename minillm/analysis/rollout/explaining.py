@@ -179,7 +179,8 @@ def _explain(
         )
 
     room = model.config.context_limit - 2 * settings.max_tokens - TURN_TOKENS
-    fits = [len(ids_of(_dialogue(question, "."))) <= room for question in given]
+    frames = (_dialogue(question, ".") for question in given)
+    fits = [model.config.might_hold(len(each[0]["content"])) and len(ids_of(each)) <= room for each in frames]
     if not (questions := list(compress(given, fits))):
         raise MinillmError(
             f"a question and two replies must fit this model's context of {model.config.context_limit:,}"

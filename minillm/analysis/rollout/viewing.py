@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from minillm.analysis.requests import TEMPLATE_VARIABLES, turn_options
@@ -68,7 +68,7 @@ class View:
 
     def save_maps(self, path: str | Path) -> None:
         tensors = self.maps | {"rollout": self.rollout.shares, "baseline": self.rollout.baseline}
-        save_file(tensors, path, {"format_version": str(self.run["format_version"])})
+        Path(path).write_bytes(save(tensors, {"format_version": str(self.run["format_version"])}))
 
     def _repr_html_(self) -> str:
         # A notebook asks the object itself, though pages are made a layer above this one.
@@ -91,6 +91,10 @@ def attend(
     check_range("--max-tokens", max_tokens, 1, MAX_STEPS)
     if not text.strip():
         raise MinillmError("the prompt is empty")
+    if not model.config.might_hold(len(text)):
+        raise MinillmError(
+            f"{len(text):,} characters cannot fit this model's context of {model.config.context_limit:,} tokens"
+        )
     messages, config, sweep = [{"role": "user", "content": text}], model.config, sweep or Sweep()
     prompt = tokenizer.chat(messages, **TEMPLATE_VARIABLES) if chat else tokenizer.prompt(text)
     config.check_tokens(prompt.ids)
@@ -100,7 +104,7 @@ def attend(
         (scores := head_scores(heads)).check(config)
         chosen = scores.top(N_RETRIEVAL_HEADS)
     raw_bytes = 4 * every_row * max_tokens * config.n_layers * config.n_heads * (len(prompt.ids) + max_tokens)
-    if 2 * raw_bytes > memory.available("cpu"):
+    if 3 * raw_bytes > memory.available("cpu"):
         raise MinillmError(f"every head's rows would take {raw_bytes / 1e9:.1f} GB: lower --max-tokens")
     settings = {"prompt_sha256": digest_of(text), "max_tokens": max_tokens, "chat": chat, "every_row": every_row}
     run = sweep.begin(describe_run("attend", model, settings | {"heads": chosen}))

@@ -28,7 +28,7 @@ def _items(source: Source) -> list[Item]:
         else list(islice(_invented(settings.seed), max(wanted, 3 * (settings.documents or 40))))
     )
     passages, items = Passages(questions), list[Item]()
-    sample = [_line(1, passage) for passage in passages.all[:40]] or ["."]
+    sample = [_line(1, passage)[:10_000] for passage in passages.all[:40]] or ["."]
     count = source.n_documents(USUAL_DOCUMENTS, 1.2 * source.n_tokens("\n".join(sample)) / len(sample))
     if questions[0].distractors and not settings.documents:
         count = max(1 + len(questions[0].distractors), 3)
