@@ -152,7 +152,7 @@ def read_prose(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    pieces, size, reader = [], 0, read_pieces(path)
+    pieces, size, reader = list[str](), 0, read_pieces(path)
     # A plain file's size is known before it is read.
     stored = path.stat().st_size if path.is_file() else 0
     while max(size, stored) <= MAX_FILE_SIZE:

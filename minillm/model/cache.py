@@ -5,6 +5,7 @@ Sequences that start alike list the same slots, so a shared prefix is stored onc
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from minillm_kernels import memory
 
 Slots = NDArray[np.int64]
 SPARE_SLOTS = 256  # taken at a time by a growing sequence, so that its slots stay in long runs
+BLOCK_BYTES = 64 << 20
 
 
 def common_prefix(first: Sequence[int] | Slots, second: Sequence[int] | Slots) -> int:
@@ -30,7 +32,8 @@ class Pool:
     def __init__(self, config: Config, dtype: torch.dtype, devices: list[torch.device], n_slots: int = 0) -> None:
         self.config, self.dtype, self.devices = config, dtype, devices
         self.users = np.zeros(0, dtype=np.int32)  # how many caches list each slot
-        self._layers = [(self._empty(0, device), self._empty(0, device)) for device in devices]
+        empty = torch.empty(config.n_kv_heads, 0, config.head_size, dtype=dtype)
+        self._layers = [(empty, empty)] * len(devices)
         self.grow(n_slots)
 
     def layer(self, layer: int) -> tuple[Tensor, Tensor]:
@@ -67,15 +70,19 @@ class Pool:
                 f"caching {count:,} more tokens takes {count * self.slot_bytes / 1e9:,.1f} GB, "
                 f"and {room * self.slot_bytes / 1e9:,.1f} GB is free"
             )
-        kept = len(self.users)
-        for layer, (old, device) in enumerate(zip(self._layers, self.devices, strict=True)):
-            keys, values = self._empty(kept + count, device), self._empty(kept + count, device)
-            keys[:, :kept], values[:, :kept] = old[0][:, :kept], old[1][:, :kept]
-            self._layers[layer] = keys, values
+        kept, config = len(self.users), self.config
+        # Small layers share an allocation, which gets huge pages. Large ones move alone, so that few exist twice.
+        at_once = max(BLOCK_BYTES * config.n_layers // ((kept + count) * self.slot_bytes), 1)
+        for (device, _), group in groupby(range(config.n_layers), lambda i: (self.devices[i], i // at_once)):
+            layers = list(group)
+            block = memory.empty(
+                (len(layers), 2, config.n_kv_heads, kept + count, config.head_size), self.dtype, device
+            )
+            for layer, (keys, values) in zip(layers, block, strict=True):
+                if kept:
+                    keys[:, :kept], values[:, :kept] = self._layers[layer]
+                self._layers[layer] = keys.data, values.data  # As views, they would share autograd's version count.
         self.users = np.pad(self.users, (0, count))
-
-    def _empty(self, n_slots: int, device: torch.device) -> Tensor:
-        return memory.empty((self.config.n_kv_heads, n_slots, self.config.head_size), self.dtype, device)
 
 
 class Cache:

@@ -68,6 +68,6 @@ def test_a_wrong_value_is_named_with_its_place(tmp_path, ask, message):
 def test_a_cut_gzip_file_is_refused_and_a_huge_one_is_not_unpacked(tmp_path, monkeypatch):
     with pytest.raises(MinillmError, match="cut short or damaged"):
         read(tmp_path / "a.gz", gzip.compress(LINE)[:-12])
-    monkeypatch.setattr("minillm.analysis.records.MAX_RECORD_CHARACTERS", 5000)
+    monkeypatch.setattr("minillm.analysis.records.MAX_FILE_SIZE", 5000)
     with pytest.raises(MinillmError, match="over the limit"):
         read(tmp_path / "a.gz", gzip.compress(b" " * 10**6)[:-12])

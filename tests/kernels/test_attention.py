@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from minillm_kernels import Layout, Segment, attention_rows, reference
 
@@ -141,3 +143,24 @@ def test_kernels_refuse_what_would_go_wrong_silently(back_end):
         back_end.ops.attention(q, keys, values, one_sequence(9, 8), 1.0, None, 0)
     with pytest.raises(ValueError, match="gradient"):
         back_end.ops.attention(q.requires_grad_(), keys, values, one_sequence(8, 8), 1.0, None, 0)
+
+
+@pytest.mark.parametrize("back_end", ["cpu"], indirect=True)
+@settings(derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck))
+@given(
+    n_shared=st.integers(1, 300),
+    tails=st.lists(st.tuples(st.integers(1, 9), st.integers(0, 70)), min_size=1, max_size=4),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.sampled_from([6, 64, 80, 128])),
+    window=st.none() | st.integers(1, 200),
+    top_k=st.integers(1, 9),
+)
+def test_any_sequences_under_a_shared_prefix(back_end, n_shared, tails, shape, window, top_k):
+    segments, own_keys, slot = [Segment(0, sum(n_rows for n_rows, _ in tails), 0, 0, n_shared)], [], n_shared
+    for n_rows, n_past in tails:
+        segments.append(Segment(len(own_keys), len(own_keys) + n_rows, slot + 1, n_shared, n_past + n_rows))
+        own_keys += range(n_shared + n_past, n_shared + n_past + n_rows)
+        slot += 1 + n_past + n_rows
+    (n_kv_heads, group, head_size), layout = shape, Layout.of(segments, np.array(own_keys))
+    q, keys, values = inputs(back_end, layout, n_kv_heads * group, n_kv_heads, head_size)
+    # Quarters multiply exactly, so rounding cannot reorder two scores.
+    check(back_end, (4 * q).round() / 4, (4 * keys).round() / 4, values, layout, window, top_k)
