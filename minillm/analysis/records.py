@@ -10,6 +10,7 @@ import io
 import json
 import math
 import re
+import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -86,7 +87,7 @@ class Record:
     def _text(self, name: str, value: Any) -> str:
         if not isinstance(value, str):
             raise self._wrong(name, "text", value)
-        return value
+        return as_typed(value)
 
     def _number(self, name: str, value: Any) -> float:
         with suppress(ValueError):
@@ -119,6 +120,11 @@ class _Object(dict[str, Any]):
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=_Object)
 
 
+def as_typed(text: str) -> str:
+    """Without what copying adds unseen: no-break spaces, and accents apart from their letters. Both change tokens."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 def read_pieces(path: Path) -> Iterator[str]:
     """Yield a text file piece by piece, so that the caller reads no more than it needs."""
     try:
@@ -147,7 +153,7 @@ def read_prose(path: Path) -> Iterator[str]:
         if not files:
             raise MinillmError(f"{path} holds no .txt file")
     for file in files:
-        yield from read_pieces(file)
+        yield from map(as_typed, read_pieces(file))
         yield "\n\n"
 
 

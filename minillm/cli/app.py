@@ -1,5 +1,6 @@
 """The `minillm` command."""
 
+import io
 import logging
 import re
 import sys
@@ -45,6 +46,8 @@ def _before(version: Annotated[bool, typer.Option("--version", help="Print the v
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A reply may hold what the locale cannot spell.
     for package in ("minillm", "minillm_kernels"):
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).handlers = [logging.StreamHandler()]

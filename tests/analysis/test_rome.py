@@ -197,7 +197,7 @@ def test_every_layout_of_a_file_gives_the_same_fact(tmp_path):
         ),
         "flat.jsonl": json.dumps(flat | {"rephrase_prompt": "Ada lives in", "locality_prompt": "Bo is in"}),
         "mine.csv": "\ufeffMy facts\r\nPrompt;Subject;Target;Original;Paraphrase;Neighbour\r\n"
-        "{} is in;Ada;Rome;Oslo;{} lives in;Bo is in\r\n",
+        "{}\xa0is in;Ada;Rome;Oslo;{} lives in;Bo is in\r\n",
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)

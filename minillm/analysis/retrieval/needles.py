@@ -1,11 +1,10 @@
 """The facts that are hidden in the haystack."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from minillm.analysis.records import read_records
+from minillm.analysis.records import as_typed, read_records
 from minillm.analysis.words import find_phrase, words
 from minillm.errors import MinillmError
 
@@ -21,7 +20,7 @@ class Needle:
     def __post_init__(self) -> None:
         for field, column in zip(("text", "question", "answer"), COLUMNS, strict=True):
             # A reply ends at its first line break, so an answer must be on one line.
-            value = " ".join(unicodedata.normalize("NFC", getattr(self, field)).split())
+            value = " ".join(as_typed(getattr(self, field)).split())
             if not words(value):
                 raise MinillmError(f"{column} has no words")
             object.__setattr__(self, field, value)
