@@ -16,6 +16,11 @@ class ContextFull(MinillmError):
     """A message does not fit. The conversation is as it was before."""
 
 
+def turn_end_ids(model: Transformer, tokenizer: Tokenizer) -> list[int]:
+    """Some checkpoints list the end of a document but not the end of a turn."""
+    return [token for token in (*end_ids_of(model), tokenizer.end_id) if token is not None]
+
+
 class Turn(NamedTuple):
     messages: list[Message]  # up to the user's
     prompt: Prompt
@@ -55,6 +60,11 @@ class Conversation:
         self.messages: list[Message] = [] if self.system is None else [{"role": "system", "content": self.system}]
         self.last_turn: Turn | None = None
 
+    @property
+    def has_forgotten(self) -> bool:
+        """Whether earlier tokens have left the window of a cache with sinks."""
+        return isinstance(self._cache, SinkCache) and bool(self._cache.evicted)
+
     def say(self, text: str) -> str:
         return "".join(self.stream(text))
 
@@ -88,8 +98,7 @@ class Conversation:
 
     def _generate(self, turn: Turn) -> Iterator[str]:
         ids = turn.prompt.ids
-        # Some checkpoints list the end of a document but not the end of a turn.
-        end_ids = [token for token in (*end_ids_of(self.model), self.tokenizer.end_id) if token is not None]
+        end_ids = turn_end_ids(self.model, self.tokenizer)
         decoder, sampling = self.tokenizer.stream_decoder(skip_special=True), self._next_sampling()
         for step in stream(
             self.model, ids, max_tokens=self.max_tokens, sampling=sampling, end_ids=end_ids, cache=self._cache

@@ -60,9 +60,6 @@ class Record:
     def texts(self, key: str) -> list[str]:
         return self._each(key, self._text)
 
-    def numbers(self, key: str) -> list[float]:
-        return self._each(key, self._number)
-
     def records(self, key: str) -> list["Record"]:
         return self._each(key, self._nested)
 

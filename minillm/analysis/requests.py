@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from minillm.decoding import end_ids_of
+from minillm.conversation import turn_end_ids
 from minillm.errors import MinillmError
 from minillm.model import Transformer
 from minillm.text import PLAIN_STOPS, Tokenizer
@@ -61,11 +61,13 @@ def write_requests(
             yield Encoded(prompt.text, prompt.ids, spans, unprimed.stop)
 
 
-def turn_options(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The options of `generate` that end a reply with the model's turn."""
+def turn_options(model: Transformer, tokenizer: Tokenizer, stops: Sequence[str] = PLAIN_STOPS) -> dict[str, Any]:
+    """The options of `generate` that end a reply with the model's turn: with no template, at one of `stops`."""
 
     def invents_next_turn(reply: list[int]) -> bool:
-        return any(stop in tokenizer.decode(reply) for stop in PLAIN_STOPS)
+        return any(stop in tokenizer.decode(reply) for stop in stops)
 
-    end_ids = [token for token in (*end_ids_of(model), tokenizer.end_id) if token is not None]
-    return {"end_ids": end_ids, "stop": None if tokenizer.has_chat_template else invents_next_turn}
+    return {
+        "end_ids": turn_end_ids(model, tokenizer),
+        "stop": None if tokenizer.has_chat_template else invents_next_turn,
+    }

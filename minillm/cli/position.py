@@ -25,7 +25,7 @@ def position(
             "calibrated-order, head-order, restart, parallel."
         ),
     ] = None,
-    items: Annotated[int | None, Option(metavar="N", help="Default: 40 for kv, 30 for qa, 18 for flenqa.")] = None,
+    items: Annotated[int | None, Option(metavar="N", help="Default: 40 for kv, 30 for qa, 6 for flenqa.")] = None,
     documents: Annotated[
         int | None, Option(metavar="K", help="In a prompt. Default: 40 pairs, or 10 passages.")
     ] = None,
@@ -99,7 +99,7 @@ def _tell(study: "Study") -> None:
         for method in study.replies
     ]
     print_table(["", *map(str, study.positions), "gap", "change" * (len(rows) > 1)], rows)
-    print(f"\nEnds less middle: {with_interval(study.dip(), '+.0f')}: {study.verdict()}.")
+    print(f"\nEnds less middle: {with_interval(study.dip(), '+.0f')}. Verdict: {study.verdict()}.")
     for name in study.baselines:
         print(f"{name.capitalize()}: {with_interval(study.baseline(name), '.0f')}.")
     for reason, count in study.skipped.items():

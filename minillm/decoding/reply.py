@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from minillm.decoding.drafts import Drafter
@@ -96,7 +97,8 @@ class Reply:
         self.rules, self.index, self.prompt, self.cache, self.watch = rules, index, prompt, cache, watch
         cache.arrange(documents_of(prompt))
         self.end_ids = end_ids_of(model) if rules.end_ids is None else rules.end_ids
-        self.sampler = None if sampling.is_argmax else Sampler(sampling, prompt, model.config.vocab_size, model.device)
+        device = model.device if model.device.type == "cuda" else torch.device("cpu")  # Others may lack float64.
+        self.sampler = None if sampling.is_argmax else Sampler(sampling, prompt, model.config.vocab_size, device)
         drafting = rules.drafts and sampling.temperature == 0 and all(hook.pure for hook in rules.hooks)
         self.drafter = Drafter(prompt) if drafting else None
         self.tally = Tally(model.config, watch.focus) if watch and watch.focus else None

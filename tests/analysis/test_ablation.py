@@ -81,3 +81,8 @@ def test_a_file_of_something_else_is_refused(tmp_path, text):
     (tmp_path / "heads.json").write_text(text)
     with pytest.raises(MinillmError, match=r"heads\.json"):
         head_scores(tmp_path / "heads.json")
+
+
+def test_a_missing_file_is_named_as_such(tmp_path):
+    with pytest.raises(MinillmError, match="cannot read"):
+        head_scores(tmp_path / "absent")

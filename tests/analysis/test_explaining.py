@@ -10,6 +10,7 @@ from minillm.analysis.questions import Question, holds_answer
 from minillm.analysis.rollout.explaining import WHY, metrics_of
 from minillm.analysis.statistics import auroc
 from tests.analysis.test_rollout import attentions, dense
+from tests.tiny import write_checkpoint
 
 
 def test_the_worked_example():
@@ -77,3 +78,15 @@ def test_why_names_the_sentence_that_a_reply_drew_on():
     chat.messages += [{"role": "user", "content": " ".join(facts)}, {"role": "assistant", "content": "Noted."}]
     assert "clocks" in chat.say("What does Tomas repair?")
     assert next(source.sentence for source in rollout.sources(chat) if source.message == 0) == facts[1]
+
+
+def test_a_next_turn_that_a_base_model_invents_takes_no_part(tmp_path, monkeypatch):
+    (write_checkpoint(tmp_path, tokenizer=True) / "tokenizer_config.json").write_text("{}")
+    model, tokenizer = minillm.load(tmp_path)
+
+    def metrics(text, finish):
+        reply = minillm.Generation(tokenizer.encode(text), None, finish)
+        monkeypatch.setattr("minillm.analysis.sweep.generate_each", lambda *_, **__: [(0, reply)])
+        return rollout.explain(model, tokenizer, "Who?").checks[0].metrics
+
+    assert metrics(" Ada.\nQuestion:", "stop") == metrics(" Ada.", "max_tokens") != metrics(" Ada. Yes", "max_tokens")

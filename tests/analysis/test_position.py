@@ -59,12 +59,17 @@ def test_a_position_blind_model_shows_no_effect_and_a_planted_dip_is_found(plant
     assert (dipped.gap("parallel"), dipped.change("parallel").low > 0) == (0, True)
 
 
-def test_a_difference_within_noise_is_no_effect(planted, codes):
+def test_a_difference_within_noise_is_no_effect_and_a_slope_is_no_dip(planted, codes):
     study = position.study(*minillm.load(planted), task="codes", heads=HEADS)
     for item, place in [(0, 1), (1, 1), (2, 0)]:
         study.replies["plain"][item][place].measures["right"] = False
     assert study.dip().mean > 0
     assert study.verdict() == "no effect detected"
+    for pattern, verdict in [((1, 0, 0), "better at the start"), ((0, 0.5, 1), "better at the end")]:
+        for own in study.replies["plain"]:
+            for reply, right in zip(own, pattern, strict=True):
+                reply.measures["right"] = right
+        assert study.verdict() == verdict
 
 
 def test_calibration_is_attention_less_a_dummys_and_shares_its_prefixes(talker, monkeypatch):

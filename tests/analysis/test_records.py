@@ -43,8 +43,8 @@ def test_typed_values_are_the_same_in_every_format(tmp_path, name, content):
     record = read(tmp_path / name, content(tmp_path / name))
     assert (record.integer("id"), record.text("id"), record.number("score")) == (7, "7", 0.5)
     assert (record.texts("answers"), record.texts("score")) == (["it's", "1984"], ["0.50"])
-    documents = [(each.has("title"), each.flag("isgold"), each.numbers("ranks")) for each in record.records("ctxs")]
-    assert documents == [(True, True, [1, 2.5]), (False, False, [])]
+    documents = [(each.has("title"), each.flag("isgold"), each.texts("ranks")) for each in record.records("ctxs")]
+    assert documents == [(True, True, ["1", "2.5"]), (False, False, [])]
     assert record.record("rewrite").record("target_new").text("str") == "Rome"
 
 
@@ -53,7 +53,7 @@ def test_typed_values_are_the_same_in_every_format(tmp_path, name, content):
     [
         (lambda record: record.records("ctxs")[1].text("title"), r"ctxs\[1\].title is missing"),
         (lambda record: record.integer("score"), "score must be a whole number"),
-        (lambda record: record.numbers("answers"), r"answers\[0\] must be a number"),
+        (lambda record: record.pairs("answers"), r"answers\[0\] must be a pair"),
         (lambda record: record.records("ctxs")[0].number("isgold"), r"ctxs\[0\].isgold must be a number"),
         (lambda record: record.flag("id"), "id must be true or false"),
         (lambda record: record.record("ctxs"), "ctxs must be a JSON object"),

@@ -131,6 +131,7 @@ def test_facts_are_averaged_by_group_and_unknown_ones_are_counted(loaded):
         ("{} is in", "I", "Rome", " Rome"),
         ("{}位于", "埃菲尔铁塔", "罗马", "罗马"),
         ("The set {{}} or {x} is", "Ada", " empty", " empty"),
+        ("Ada is big. {} is", "Ada", "here", " here"),
         ("Adam and Ada are ", "Ada", "here", " here"),
     ],
 )

@@ -25,8 +25,8 @@ class Fact:
     relation: str | None = None  # a name that differently worded prompts share
 
     @classmethod
-    def of(cls, prompt: str, subject: str, target: str | None = None, *, filled: bool = False, **more: Any) -> "Fact":
-        """The prompt has {} for the subject, or else the subject itself. If it has both, `filled` picks the latter."""
+    def of(cls, prompt: str, subject: str, target: str | None = None, **more: Any) -> "Fact":
+        """The prompt has {} for the subject, or else the subject itself."""
         subject = subject.strip()
         for name, text in {"prompt": prompt, "subject": subject, "target": target}.items():
             if text is not None and not text.strip():
@@ -34,7 +34,7 @@ class Fact:
             if len(text or "") > MAX_CHARACTERS:
                 raise MinillmError(f"the {name} is over the limit of {MAX_CHARACTERS:,} characters")
         places = places_of(subject, prompt)
-        if prompt.count(SLOT) == 1 and not (filled and len(places) == 1):
+        if prompt.count(SLOT) == 1:
             before, after = prompt.split(SLOT)
         elif len(places) == 1:
             before, after = prompt[: places[0]], prompt[places[0] + len(subject) :]

@@ -24,8 +24,7 @@ def read_facts(path: str | Path, purpose: Purpose) -> list[Fact]:
 
 
 def _fact(record: Record, purpose: Purpose) -> Fact:
-    is_nested = record.has("requested_rewrite")
-    request = record.record("requested_rewrite") if is_nested else record
+    request = record.record("requested_rewrite") if record.has("requested_rewrite") else record
     prompt, subject = request.text("prompt").strip(), request.text("subject")
     if not (target := _answer(request, TARGETS[purpose])):
         raise record.error(f"the target is missing: give one of {', '.join(sorted(TARGETS[purpose]))}")
@@ -36,7 +35,7 @@ def _fact(record: Record, purpose: Purpose) -> Fact:
         **{part: _prompts(record, keys, subject.strip()) for part, keys in LISTS.items()},
     }
     try:
-        return Fact.of(prompt, subject, target, filled=purpose == "trace" and not is_nested, **more)
+        return Fact.of(prompt, subject, target, **more)
     except MinillmError as error:
         raise record.error(error) from None
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from minillm.analysis.position.prompts import Written, write
 from minillm.analysis.position.relevance import Calibration, best_first, calibrate, head_relevance
-from minillm.analysis.position.task import Case
-from minillm.analysis.questions import first_line
+from minillm.analysis.position.task import Case, Style
+from minillm.analysis.questions import Document, first_line
 from minillm.analysis.requests import turn_options
 from minillm.analysis.retrieval import HeadScores, quick_heads, stop_rule
 from minillm.analysis.sweep import Sweep
@@ -73,7 +73,7 @@ class Bench:
         tokenizer, styles = self.tokenizer, [prompt.case.style for prompt in prompts]
         choices = [() if tokenizer.has_chat_template else style.choices for style in styles]
         among = {own: tuple(_first_own_tokens(tokenizer, own)) for own in set(choices)}
-        options |= turn_options(self.model, tokenizer)
+        options |= turn_options(self.model, tokenizer, stops=["\nQuestion:"])  # Reasoning may end in "Answer:".
         options |= {"stop": stop_rule(tokenizer)} if all(style.one_line for style in styles) else {}
         options["sampling"] = [Sampling(temperature=0, among=among[own]) for own in choices]
         options["max_tokens"] = [1 if own else style.max_tokens for own, style in zip(choices, styles, strict=True)]
@@ -103,7 +103,9 @@ def _query_aware(bench: Bench) -> list[Prepared]:
 
 def _pam(bench: Bench) -> list[Prepared]:
     """The markers are written for the model, in two rounds: untrained, it would seldom keep to them."""
-    cases = [case._replace(question=f"{case.question}\n{PAM_REQUEST}") for case in bench.cases]
+    cases = [
+        case._replace(question=f"{case.question}\n{PAM_REQUEST}", style=_numbered(case.style)) for case in bench.cases
+    ]
     starts = [f"{case.question.splitlines()[0]}\nRelevant documents: [" for case in bench.cases]
     short = [
         case._replace(style=case.style._replace(max_tokens=NAMING_TOKENS, one_line=True, choices=())) for case in cases
@@ -144,6 +146,12 @@ def _head_order(bench: Bench) -> list[Prepared]:
 def _arranged(mode: Mode, bench: Bench) -> list[Prepared]:
     prompts = [write(bench.tokenizer, case, numbered=False) for case in bench.cases]
     return [Prepared(each._replace(ids=Arranged(each.ids, Documents(each.spans, mode))), {}) for each in prompts]
+
+
+def _numbered(style: Style) -> Style:
+    if style.document(1, Document("")) != style.document(2, Document("")):
+        return style
+    return style._replace(document=lambda number, document: f"[{number}] {style.document(number, document).lstrip()}")
 
 
 def _best_last(bench: Bench, case: Case, scores: Tensor) -> Written:

@@ -54,7 +54,7 @@ def repeated_document(bench: Bench, items: Sequence[Item]) -> Floats:
     return np.asarray(np.mean(found, 0))
 
 
-def next_word_accuracy(bench: Bench, items: Sequence[Item]) -> dict[Position, Interval]:
+def next_word_accuracy(bench: Bench, items: Sequence[Item], seed: int) -> dict[Position, Interval]:
     """By length: how often the model writes the very word that comes next, near the end of the bare text."""
     tokenizer, trials = bench.tokenizer, []
     for item in {(item.name, item.groups["length"], item.groups["padding"]): item for item in items}.values():
@@ -70,4 +70,7 @@ def next_word_accuracy(bench: Bench, items: Sequence[Item]) -> dict[Position, In
     by_length: dict[Position, list[tuple[float, str]]] = {}
     for (item, _, _), hit in zip(trials, hits, strict=True):
         by_length.setdefault(item.groups["length"], []).append((100.0 * hit, item.name))
-    return {length: bootstrap([x for x, _ in own], [name for _, name in own]) for length, own in by_length.items()}
+    return {
+        length: bootstrap([x for x, _ in own], [name for _, name in own], seed=seed)
+        for length, own in by_length.items()
+    }

@@ -69,12 +69,23 @@ class Study:
 
     def dip(self, method: str = "plain") -> Interval:
         """The ends' accuracy less the middle's, item by item."""
-        table, last = self.table(method), self.positions.index("last") if "last" in self.positions else -1
-        return self.interval((table[:, 0] + table[:, last]) / 2 - table[:, 1:last].mean(1))
+        first, middle, last = self._thirds(method)
+        return self.interval((first + last) / 2 - middle)
 
     def verdict(self, method: str = "plain") -> str:
-        _, low, high = self.dip(method)
-        return "a dip in the middle" if low > 0 else "better in the middle" if high < 0 else "no effect detected"
+        """One good end raises the dip too, and an even slope leaves it at 0, so the two ends are also compared."""
+        first, middle, last = self._thirds(method)
+        dip, tilt = self.dip(method), self.interval(first - last)
+        is_tilted = tilt.low > 0 or tilt.high < 0
+        if dip.low > 0 and not (is_tilted and self.interval((last if tilt.mean > 0 else first) - middle).low <= 0):
+            return "a dip in the middle"
+        if is_tilted:
+            return "better at the start" if tilt.mean > 0 else "better at the end"
+        return "better in the middle" if dip.high < 0 else "no effect detected"
+
+    def _thirds(self, method: str) -> tuple[Floats, Floats, Floats]:
+        table, last = self.table(method), self.positions.index("last") if "last" in self.positions else -1
+        return table[:, 0], table[:, 1:last].mean(1), table[:, last]
 
     def change(self, method: str) -> Interval:
         """In mean accuracy, from the plain run on the same items."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minillm.analysis.position import probes
-from minillm.analysis.position.methods import METHODS, Bench, Prepared
+from minillm.analysis.position.methods import METHODS, N_HEADS, Bench, Prepared
 from minillm.analysis.position.prompts import write
 from minillm.analysis.position.relevance import last_row
 from minillm.analysis.position.result import Reply, Study
@@ -42,7 +42,7 @@ def study(
     task, cases = TASKS[settings.task], [case for item in items for case in item.cases.values()]
     described = vars(settings) | {
         "data": settings.data and Path(settings.data).name,
-        "heads": scores and scores.top(16),
+        "heads": scores and scores.top(N_HEADS),
     }
     digest = digest_of([[item.answers, *next(iter(item.cases.values()))[:3]] for item in items])
     run = sweep.begin(describe_run("position", model, described | {"items_sha256": digest}))
@@ -73,7 +73,7 @@ def study(
     for method in settings.methods:
         prepared = METHODS[method](bench)
         replies[method] = judged(prepared, bench.replies(method.capitalize(), [each.prompt for each in prepared]))
-    next_word = probes.next_word_accuracy(bench, items) if task.next_word else {}
+    next_word = probes.next_word_accuracy(bench, items, settings.seed) if task.next_word else {}
     return Study(run, task.title, items, skipped, replies, baselines, attention, next_word, prompts[0].text)
 
 

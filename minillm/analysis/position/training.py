@@ -121,7 +121,7 @@ class _Builder:
         if self.rng.random() >= self.recipe.short_share:
             kind, keys = ("fine-grained", answering[:1]) if is_fine else ("integration", own)
             fillers, ran_out = self._filled(
-                keys, distracting(question, (x for x in self._shuffled(segments) if x not in own))
+                keys, distracting(question, (x for x in self._drawn(segments) if x not in own))
             )
             parts = self._shuffled([*keys, *fillers])
         request = "\n\n".join([*(part.text for part in parts), f"Question: {question.text}"])
@@ -133,7 +133,7 @@ class _Builder:
         is_hard = rng.random() < recipe.hard_share
         parts, ran_out = self._filled(
             gold,
-            self.passages.nearest(question) if is_hard else distracting(question, self._shuffled(self.passages.all)),
+            self.passages.nearest(question) if is_hard else distracting(question, self._drawn(self.passages.all)),
         )
         parts = self._shuffled(parts) if rng.random() < recipe.shuffled_share else parts
         for passage in gold:
@@ -167,6 +167,14 @@ class _Builder:
             len(passage.text),
         ]
         return [Document(text, passage.title) for a, b in pairwise(cuts) if (text := passage.text[a:b].strip())]
+
+    def _drawn(self, documents: list[Document]) -> Iterator[Document]:
+        """A shuffle that costs only as much as is taken from it."""
+        moved: dict[int, int] = {}
+        for place in range(len(documents)):
+            other = self.rng.randrange(place, len(documents))
+            yield documents[moved.get(other, other)]
+            moved[other] = moved.get(place, place)
 
     def _shuffled(self, documents: list[Document]) -> list[Document]:
         return self.rng.sample(documents, len(documents))

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple, get_args
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from minillm.analysis.results import Rows, Run, describe_run, digest_of
 from minillm.analysis.retrieval.exchange import HeadScores, HeadSource, head_scores
-from minillm.analysis.retrieval.judging import Verdict, judge, stop_rule
+from minillm.analysis.retrieval.judging import Verdict, judge, reply_options
 from minillm.analysis.retrieval.needles import COLUMNS, NEEDLES, Needle
 from minillm.analysis.retrieval.ranking import head_name
 from minillm.analysis.retrieval.settings import SHORTEST_LENGTH
@@ -20,7 +20,7 @@ from minillm.analysis.retrieval.shortcut import quick_heads
 from minillm.analysis.retrieval.trials import Plan, build_trials
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep, in_groups
-from minillm.decoding import Sampling, generate_each, generate_many
+from minillm.decoding import generate_each, generate_many
 from minillm.errors import MinillmError, check_choice, check_range
 from minillm.model import Transformer
 from minillm.model.hooks import Hook, MaskMode, Scope, Where, mask_heads_by_prompt
@@ -42,6 +42,7 @@ class Condition(NamedTuple):
 class Ablation:
     run: Run
     plan: Plan
+    n_heads: int  # of the model
     conditions: list[Condition]
     verdicts: list[list[Verdict]]  # [condition, trial]
 
@@ -70,7 +71,10 @@ class Ablation:
         return {
             "n_trials": len(self.plan.trials),
             "recall": {"none": self.recall("none", 0).mean, **at(self.counts[-1])},
-            "curve": [{"k": count, **at(count), "controls": self.by_control(count)} for count in self.counts],
+            "curve": [
+                {"k": count, "share_of_heads": count / self.n_heads, **at(count), "controls": self.by_control(count)}
+                for count in self.counts
+            ],
             "conditions": [
                 {**each._asdict(), "heads": [head_name(*h) for h in each.heads]} for each in self.conditions
             ],
@@ -123,9 +127,12 @@ def ablate(
         given.check(model.config)
 
     settings = {**plan.describe(), "top": top, "controls": controls, "mode": mode, "scope": scope}
-    settings["heads_sha256"] = given and digest_of([given.top(), sorted(given.retrieval_heads)])
+    settings["heads_sha256"] = given and digest_of([given.top(), sorted(given.retrieval_heads or ())])
     run = sweep.begin(describe_run("ablate", model, settings, template=plan.template))
-    conditions = _conditions(model, given or quick_heads(model, tokenizer, sweep), top, controls, plan.settings.seed)
+    scores = given or quick_heads(model, tokenizer, sweep)
+    if scores.retrieval_heads is None:  # Only the copy score says which heads the controls must avoid.
+        scores = replace(scores, retrieval_heads=quick_heads(model, tokenizer, sweep).retrieval_heads)
+    conditions = _conditions(model, scores, top, controls, plan.settings.seed)
     means = mean_outputs(model, tokenizer, plan, used or NEEDLES, scope) if mode == "mean" else None
 
     def replies_under(name: str, together: Sequence[Condition]) -> list[list[list[int]]]:
@@ -135,7 +142,9 @@ def ablate(
             masks = [each.heads for each in together] * (len(todo) if len(together) > 1 else 1)
             prompts = [plan.trials[index].prompt_ids for index in todo for _ in together]
             hook = mask_heads_by_prompt(masks, mode, scope, means)
-            replies = generate_each(model, prompts, hooks=[hook], **_decoding(tokenizer, plan))
+            replies = generate_each(
+                model, prompts, hooks=[hook], max_tokens=plan.settings.max_tokens, **reply_options(model, tokenizer)
+            )
             return ((todo[place], [each.tokens for each in own]) for place, own in in_groups(replies, len(together)))
 
         return sweep.map(name, [trial.prompt_ids for trial in plan.trials], work)
@@ -148,7 +157,7 @@ def ablate(
         [judge(tokenizer, trial.needle, ids, plan.settings.gate) for trial, ids in zip(plan.trials, own, strict=True)]
         for own in by_condition
     ]
-    return Ablation(run, plan, conditions, verdicts)
+    return Ablation(run, plan, model.config.n_layers * model.config.n_heads, conditions, verdicts)
 
 
 def mean_outputs(
@@ -166,19 +175,21 @@ def mean_outputs(
         counts[where.layer] += len(x)
 
     prompts = [trial.prompt_ids for trial in others.trials]
-    generate_many(model, prompts, hooks=[Hook("heads", add, scope=scope)], **_decoding(tokenizer, plan))
+    generate_many(
+        model,
+        prompts,
+        hooks=[Hook("heads", add, scope=scope)],
+        max_tokens=plan.settings.max_tokens,
+        **reply_options(model, tokenizer),
+    )
     return sums / counts
-
-
-def _decoding(tokenizer: Tokenizer, plan: Plan) -> dict[str, Any]:
-    return {"max_tokens": plan.settings.max_tokens, "sampling": Sampling.greedy(), "stop": stop_rule(tokenizer)}
 
 
 def _conditions(model: Transformer, scores: HeadScores, top: int, n_controls: int, seed: int) -> list[Condition]:
     if len(best := scores.top(top)) < top:
         raise MinillmError(f"only {len(best)} heads score above 0: lower --top")
     every = product(range(model.config.n_layers), range(model.config.n_heads))
-    pool = [head for head in every if head not in best and head not in scores.retrieval_heads]
+    pool = [head for head in every if head not in best and head not in (scores.retrieval_heads or ())]
     if len(pool) < top:
         raise MinillmError(f"only {len(pool)} heads are left to draw controls from: lower --top")
     draws = [random.Random(f"{seed}/{control}").sample(pool, top) for control in range(n_controls)]

@@ -29,7 +29,7 @@ class HeadScores:
     """What is left of a detection once it is saved, or what another tool found."""
 
     scores: dict[Head, float]
-    retrieval_heads: frozenset[Head]
+    retrieval_heads: frozenset[Head] | None  # None where there is no copy score to tell
     shape: tuple[int, int] | None = None  # layers and heads, unless the source is a list that may leave some out
     needles: tuple[dict[str, str], ...] = ()  # where they are known
 
@@ -68,12 +68,14 @@ def head_scores(source: HeadSource) -> HeadScores:
             return _from_summary(str(path), data)
         pairs = [(name, fmean(each)) for name, each in data.items()] if isinstance(data, dict) else data
         scores = _scores(pairs)
+    except MinillmError:
+        raise
     except json.JSONDecodeError as error:
         raise MinillmError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
     except (TypeError, ValueError, KeyError, RecursionError):
         raise MinillmError(f'{path} holds neither {{"l-h": [scores]}} nor [["l-h", score]], nor a detection') from None
     retrieving = frozenset(head for head, score in scores.items() if score > RETRIEVAL_THRESHOLD)
-    return HeadScores(scores, retrieving, _extent(scores) if isinstance(data, dict) else None)
+    return HeadScores(scores, retrieving, _extent(scores)) if isinstance(data, dict) else HeadScores(scores, None)
 
 
 def export(detection: Detection, folder: Path) -> None:
@@ -119,9 +121,8 @@ def _from_summary(name: str, summary: dict[str, Any]) -> HeadScores:
     if summary["command"] != "detect" or not summary["top_heads"]:
         raise MinillmError(f"{name} has no ranking of heads")
     shape, needles = (summary["n_layers"], summary["heads_per_layer"]), summary["settings"].get("needles", ())
-    return HeadScores(
-        _scores(summary["top_heads"]), frozenset(map(_head, summary["retrieval_heads"])), shape, tuple(needles)
-    )
+    retrieving = frozenset(map(_head, summary["retrieval_heads"])) if "copy" in summary["split_half"] else None
+    return HeadScores(_scores(summary["top_heads"]), retrieving, shape, tuple(needles))
 
 
 def _scores(pairs: list[tuple[str, float]]) -> dict[Head, float]:

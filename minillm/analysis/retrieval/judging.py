@@ -1,11 +1,14 @@
 """When a reply ends, and whether it holds the answer."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minillm.analysis.retrieval.needles import Needle
 from minillm.analysis.retrieval.settings import Gate
 from minillm.analysis.words import distinctive_words, recall, words
+from minillm.conversation import turn_end_ids
+from minillm.decoding import Sampling
+from minillm.model import Transformer
 from minillm.text import Tokenizer
 
 PASS_MARK = 50  # a trial passes with a recall strictly above this
@@ -26,6 +29,10 @@ class Verdict(NamedTuple):
 def stop_rule(tokenizer: Tokenizer) -> Callable[[Sequence[int]], bool]:
     """A reply is over at the first line break after some text. End tokens and the step limit end it too."""
     return lambda reply_ids: "\n" in tokenizer.decode(reply_ids, skip_special=True).lstrip()
+
+
+def reply_options(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
+    return {"sampling": Sampling.greedy(), "stop": stop_rule(tokenizer), "end_ids": turn_end_ids(model, tokenizer)}
 
 
 def judge(tokenizer: Tokenizer, needle: Needle, reply_ids: Sequence[int], gate: Gate = "distinctive") -> Verdict:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from minillm.analysis.retrieval.judging import Verdict, judge, stop_rule
+from minillm.analysis.retrieval.judging import Verdict, judge, reply_options
 from minillm.analysis.retrieval.scoring import SCORES, Evidence, copies_in
 from minillm.analysis.retrieval.trials import Plan, Trial
 from minillm.analysis.sweep import Sweep, in_groups
-from minillm.decoding import Generation, Sampling, generate_each
+from minillm.decoding import Generation, generate_each
 from minillm.model import Focus, Transformer, Watch
 from minillm.text import Tokenizer
 
@@ -51,8 +51,7 @@ def run_trials(
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
         prompts, limits, watches = zip(*(run for index in todo for run in runs_of(plan.trials[index])), strict=True)
-        greedy, stop = Sampling.greedy(), stop_rule(tokenizer)
-        replies = generate_each(model, prompts, max_tokens=limits, sampling=greedy, watch=watches, stop=stop)
+        replies = generate_each(model, prompts, max_tokens=limits, watch=watches, **reply_options(model, tokenizer))
         for place, own in in_groups(replies, len(prompts) // len(todo)):
             yield todo[place], measured(plan.trials[todo[place]], *own)
 

@@ -10,12 +10,13 @@ from minillm.model import Transformer
 from minillm.text import Tokenizer
 
 LENGTH, N_LENGTHS = 1024, 4
+MAX_TOKENS = 64  # enough for the answers even if each byte is a token
 
 
 def quick_heads(model: Transformer, tokenizer: Tokenizer, sweep: Sweep) -> HeadScores:
     """A detection of 30 short trials: by the copy score, or by query-focused mass if the model passes none."""
     limit = min(model.config.context_limit, LENGTH)
-    plan = build_trials(tokenizer, limit, lengths=N_LENGTHS)
+    plan = build_trials(tokenizer, limit, lengths=N_LENGTHS, max_tokens=MAX_TOKENS)
     rankings = rank(plan, run_trials(model, tokenizer, plan, ["copy", "query"], sweep))
     copying = rankings["copy"].heads if "copy" in rankings else []
     return HeadScores(

@@ -171,7 +171,13 @@ def _explain(
 
     def replies(name: str, prompts: list[list[int]]) -> list[list[int]]:
         def without_end(_: int, reply: Generation) -> list[int]:
-            return reply.tokens[: -1 if reply.finish == "end" else None]
+            ids = reply.tokens[: -1 if reply.finish == "end" else None]
+            # A model with no template is stopped only once it has begun the next turn.
+            while (
+                reply.finish == "stop" and ids and _text(tokenizer, ids[:-1]).startswith(_text(tokenizer, reply.tokens))
+            ):
+                ids = ids[:-1]
+            return ids
 
         ending = turn_options(model, tokenizer)
         return sweep.generate(

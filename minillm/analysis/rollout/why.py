@@ -26,6 +26,8 @@ def sources(conversation: Conversation) -> list[Source]:
     """Every sentence before the last reply, by share."""
     if not conversation.last_turn or not conversation.last_turn.reply_ids:
         raise MinillmError("there is no reply yet")
+    if conversation.has_forgotten:
+        raise MinillmError("part of this conversation has left the window, so its attention cannot be rebuilt")
     messages, prompt, reply_ids = conversation.last_turn
     recording, config = Recording(conversation.model).read(prompt.ids, reply_ids), conversation.model.config
     rollout = Rollout.of(recording)

@@ -48,8 +48,9 @@ class Applied:
         weight = projection(self._model, update.layer)
         if update.layer not in self._originals:
             self._originals[update.layer] = weight.clone()
-        left, right = (each.to(weight.device, torch.float64) for each in update[1:])
-        weight.copy_(weight.double().addmm_(left, right))
+        # On the CPU, so that every device gets the same bits.
+        edited = weight.cpu().double().addmm_(update.left.double(), update.right.double())
+        weight.copy_(edited.to(weight.dtype))
 
     @torch.no_grad()
     def undo(self) -> None:

@@ -68,6 +68,7 @@ class Job:
             with Applied(self.model, attempt.updates):
                 return [*attempt, *self.judge([fact])[0]]
 
+        self.editor.statistics.prepare(self.layers)  # Choosing a layer is a sweep too, which every process must join.
         prompts = [cloze.ids for cloze in self.clozes]
         results = self.editor.sweep.map("Edits", prompts, lambda todo: ((i, tried(self.facts[i])) for i in todo))
         attempts = [Attempt([Update(*each) for each in own[0]], *own[1:4]) for own in results]

@@ -64,7 +64,13 @@ class Average:
                 for number, each in enumerate(self.traces)
                 for token in token_groups(each.cloze)[group]
             ]
-            return bootstrap(np.array([x for _, x in rows]), [number for number, _ in rows]) if rows else None
+            return (
+                bootstrap(
+                    np.array([x for _, x in rows]), [number for number, _ in rows], seed=self.run["settings"]["seed"]
+                )
+                if rows
+                else None
+            )
 
         return {
             kind: {name: found for group, name in enumerate(GROUPS) if (found := pooled(kind, group))}

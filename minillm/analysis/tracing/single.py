@@ -78,7 +78,7 @@ def trace(
 ) -> Trace:
     """Without a target, trace the model's own next token. The options are those of Settings."""
     settings, sweep = Settings(**options), sweep or Sweep()
-    fact = Fact.of(prompt, subject, target, filled=True)
+    fact = Fact.of(prompt, subject, target)
     cloze, prompt = encode(tokenizer, fact, start_id(model, tokenizer)), fact.prompt
     run = sweep.begin(
         describe_run("trace", model, {"prompt": prompt, "subject": subject, "target": target, **vars(settings)})

@@ -14,7 +14,7 @@ from minillm.analysis.questions import Document, normalised
 from minillm.analysis.records import Record, read_records
 from minillm.analysis.retrieval.prose import paragraphs
 
-USUAL_ITEMS, USUAL_LENGTHS = 18, (250, 500, 1000)
+USUAL_ITEMS, USUAL_LENGTHS = 6, (250, 500, 1000)
 PADDINGS = ("duplicate", "similar", "different")
 PLACEMENTS = ("first", "middle", "last", "random")
 DIRECT = Style(lambda number, text: text.text, "Answer:", 8, choices=(" True", " False"))
@@ -52,11 +52,11 @@ def _items(source: Source) -> list[Item]:
 def _generated(source: Source) -> Iterator[Instance]:
     settings, rng = source.settings, random.Random(source.settings.seed)
     fitting = [length for length in USUAL_LENGTHS if length + FRAME_TOKENS <= source.context_limit] or USUAL_LENGTHS[:1]
-    kinds = cycle(product(PADDINGS, PUZZLES, (True, False)))
-    for number, (padding, kind, is_true) in enumerate(islice(kinds, settings.items or USUAL_ITEMS)):
+    kinds = cycle(product(PUZZLES, (True, False)))
+    for number, (kind, is_true) in enumerate(islice(kinds, settings.items or USUAL_ITEMS)):
         puzzle = PUZZLES[kind](rng, is_true)
         keys = [paragraph(fact, rng) for fact in puzzle.facts]
-        for length in settings.lengths or fitting:
+        for padding, length in product(PADDINGS, settings.lengths or fitting):
             filler, room = list[str](), length - sum(map(source.n_tokens, keys))
             for text in _padding(padding, kind, puzzle, keys, random.Random(f"{settings.seed}/{number}")):
                 if (room := room - (size := source.n_tokens(text) + 1)) < -size / 2 and len(filler) >= 2:
