@@ -15,11 +15,12 @@ from minillm.analysis import position, retrieval, rollout, rome, tracing
 from minillm.analysis.facts import Fact, start_id
 from minillm.analysis.position.prompts import write
 from minillm.analysis.retrieval.scoring import SCORES
-from minillm.analysis.rome.contexts import contexts, essence, sample_prefixes
+from minillm.analysis.rome.contexts import contexts, essence
+from minillm.analysis.rome.editor import Editor
 from minillm.analysis.sweep import Sweep
 from minillm.analysis.tracing.single import draw_noise, spread_of
 from scripts import plain
-from scripts.measure import heading, race, require, row, run_process, seconds
+from scripts.measure import heading, race, require, row, seconds, seconds_and_peak
 from scripts.models import checkpoint, random_ids
 from scripts.peers import Transformers
 
@@ -40,7 +41,7 @@ def main() -> None:
 
 
 def _report(work: str, ours: float, against: str, theirs: float, unit: str = "s") -> None:
-    row(work, f"{ours:.3g} {unit}", against, f"{theirs:.3g} {unit}", f"{theirs / ours:.2f}")
+    row(work, f"{ours:,.2f} {unit}", against, f"{theirs:,.2f} {unit}", f"{theirs / ours:.2f}")
 
 
 def _scores(folder: Path) -> None:
@@ -67,14 +68,25 @@ def _ablation(folder: Path) -> None:
 def _position(folder: Path) -> None:
     (model, tokenizer), found = minillm.load(folder), list[position.Study]()
     heads = retrieval.quick_heads(model, tokenizer, Sweep())
-    ours = seconds(lambda: found.append(position.study(model, tokenizer, heads=heads, items=12)))
-    runs = [
-        (write(tokenizer, case).ids, len(tokenizer.encode(reply.text)) + 1)
-        for item, replies in zip(found[0].items, found[0].replies["plain"], strict=True)
-        for case, reply in zip(item.cases.values(), replies, strict=True)
+    ours = seconds(lambda: found.append(position.study(model, tokenizer, heads=heads)))
+    (study,), peer = found, Transformers(folder, model.dtype)
+    sweeps = [
+        [
+            (case, reply)
+            for item, own in zip(study.items, study.replies["plain"], strict=True)
+            for case, reply in zip(item.cases.values(), own, strict=True)
+        ]
     ]
-    peer = Transformers(folder, model.dtype)
-    _report("position sweep, with its probes", ours, "the plain prompts alone, no attention", _scaled_up(peer, runs))
+    sweeps += [
+        [(item.baselines[name], reply) for item, reply in zip(study.items, own, strict=True)]
+        for name, own in study.baselines.items()
+    ]
+    runs = [
+        [(write(tokenizer, case).ids, len(tokenizer.encode(reply.text)) + 1) for case, reply in own] for own in sweeps
+    ]
+    _report(
+        "the default position study", ours, "its prompts, without attention", sum(_scaled_up(peer, own) for own in runs)
+    )
 
 
 def _scaled_up(peer: Transformers, runs: list[tuple[list[int], int]]) -> float:
@@ -114,7 +126,7 @@ def _rollout(folder: Path) -> None:
     _report("its peak memory", _peak(folder, "ours", 4096), "an eager pass", _peak(folder, "theirs", 4096), "GB")
     with tempfile.TemporaryDirectory() as scratch:
         toy = checkpoint("toy-shape", Path(scratch))
-        _, idle, *peaks = (_peak(toy, "ours", length) for length in (32, 32, 2048, 8192, 32_768))
+        idle, *peaks = (_peak(toy, "ours", length) for length in (32, 2048, 8192, 32_768))
     row(
         "memory added at 2K, 8K and 32K, small model",
         ", ".join(f"{1000 * (x - idle):.0f} MB" for x in peaks),
@@ -130,7 +142,7 @@ def _peak(folder: Path, who: str, length: int) -> float:
         "theirs": "from scripts import plain; plain.rollout(plain.Transformers(folder, torch.bfloat16), ids, ids[:32])",
     }
     inputs = f"import sys, torch; folder, ids = sys.argv[1], [i % 300 for i in range({length})]"
-    return run_process("-c", f"{inputs}; {work[who]}", str(folder))[2] / 1e9
+    return seconds_and_peak("-c", f"{inputs}; {work[who]}", str(folder))[1] / 1e9
 
 
 def _trace(folder: Path) -> None:
@@ -161,7 +173,7 @@ def _edit(folder: Path) -> None:
         list[torch.Tensor](),
     )
     (update,) = ours().updates
-    clozes = contexts(tokenizer, fact, sample_prefixes(model, tokenizer, 20, 0), start)
+    clozes = contexts(tokenizer, fact, Editor(model, tokenizer, rome.Settings(), Sweep()).prefixes, start)
     theirs = seconds(lambda: deltas.append(plain.delta(peer, clozes, essence(tokenizer, fact, start), update.layer)))
     require(float(torch.cosine_similarity(update.left[:, 0], deltas[0], 0)) > 0.99, "the edits differ")
     _report("a whole edit of GPT-2", race({"ours": ours}, 3, False)["ours"], "the search for δ alone", theirs)

@@ -17,7 +17,7 @@ from minillm.analysis.retrieval.scoring import copied
 from minillm.checkpoint.config import read_config
 from minillm.decoding import end_ids_of
 from minillm.text import Tokenizer
-from scripts.measure import heading, require, row, run_process, seconds
+from scripts.measure import heading, require, row, run_process, seconds, seconds_and_peak
 from scripts.peers import Transformers
 
 FIRST_TOKEN_IN_TRANSFORMERS = """
@@ -54,7 +54,7 @@ def detection(title: str, folder: Path, dtype: torch.dtype, grids: list[str], n_
     for grid in grids:
         with tempfile.TemporaryDirectory() as out:
             flags = ["--model", str(folder), "--dtype", str(dtype).removeprefix("torch."), "--grid", grid, "--out", out]
-            _, ours, peak = run_process("-m", "minillm", "detect", *flags)
+            ours, peak = seconds_and_peak("-m", "minillm", "detect", *flags)
             records = [json.loads(line) for line in Path(out, "trials.jsonl").read_text().splitlines()]
         trials = build_trials(tokenizer, read_config(folder).context_limit, grid=grid).trials
         sample, replies = even_sample(trials, n_sampled), list[list[int]]()

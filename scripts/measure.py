@@ -1,6 +1,5 @@
 """Timing rivals side by side, and printing the comparison."""
 
-import os
 import statistics
 import subprocess
 import sys
@@ -10,6 +9,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 Work = Callable[[], object]
+# A process inherits its parent's peak memory, so a small one has to start it.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def seconds(work: Work) -> float:
@@ -29,17 +34,26 @@ def race(rivals: Mapping[str, Work], rounds: int, warm_up: bool = True) -> dict[
     return {name: statistics.median(own) for name, own in zip(rivals, zip(*times, strict=True), strict=True)}
 
 
-def run_process(*arguments: str) -> tuple[float, float, int]:
-    """Run Python with these arguments. Return the seconds to its first output and to its end, and its peak bytes."""
+def run_process(*arguments: str) -> tuple[float, float]:
+    """Run Python with these arguments. Return the seconds to its first output and to its end."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout
         process.stdout.read(1)
         first_output = time.perf_counter() - start
         process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    require(status == 0, f"python {' '.join(arguments)} failed")
-    return first_output, time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    require(process.returncode == 0, f"python {' '.join(arguments)} failed")
+    return first_output, time.perf_counter() - start
+
+
+def seconds_and_peak(*arguments: str) -> tuple[float, int]:
+    """Run Python with these arguments. Return its seconds and its peak bytes."""
+    start = time.perf_counter()
+    run = subprocess.run(
+        [sys.executable, "-c", _LAUNCHER, sys.executable, *arguments], capture_output=True, check=False
+    )
+    require(run.returncode == 0, f"python {' '.join(arguments)} failed")
+    return time.perf_counter() - start, int(run.stdout) * (1 if sys.platform == "darwin" else 1024)
 
 
 def require(condition: object, failure: str) -> None:

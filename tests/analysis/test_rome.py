@@ -144,9 +144,10 @@ def test_several_facts(loaded, method):
 
 
 @pytest.mark.parametrize(("size", "cause"), [(torch.nan, "not finite"), (1e3, "perplexity rose")])
-def test_a_ruinous_update_is_rolled_back_and_named(loaded, monkeypatch, size, cause):
+def test_a_ruinous_update_is_rolled_back_and_named(loaded, tmp_path, monkeypatch, size, cause):
     sound, sizes = editor.rank_one, iter([1, size, 1])
     monkeypatch.setattr(editor, "rank_one", lambda *given: sound(*given[:3], given[3] * next(sizes)))
+    monkeypatch.setenv("MINILLM_CACHE", str(tmp_path))
     monkeypatch.setattr(job, "perplexity", lambda model, _: float(model.layers[1].mlp.down.weight.norm().clamp(min=50)))
     facts = [Fact.of("{} (", subject, "x") for subject in ("Ada", "Bob", "Eve")]
     editing = rome.edit_facts(*loaded, facts, method="sequential", layer=1, steps=3)

@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
+
+import torch
+from torch import Tensor
 
 from minillm.analysis.facts import Cloze, Fact, encode, start_id
 from minillm.decoding import Sampling, generate_many
@@ -11,13 +15,15 @@ from minillm.text import Tokenizer
 PREFIX_TOKENS = (4, 9)  # taking turns
 
 
-def sample_prefixes(model: Transformer, tokenizer: Tokenizer, count: int, seed: int) -> list[str]:
+def sample_prefixes(model: Transformer, tokenizer: Tokenizer, count: int, seed: int) -> Tensor:
     samplings = [Sampling(top_k=5, seed=(seed * 1_000_003 + index) % 2**63) for index in range(count)]
     openings = [[start_id(model, tokenizer)]] * count
     replies = generate_many(model, openings, max_tokens=max(PREFIX_TOKENS), sampling=samplings, end_ids=())
-    lengths = (PREFIX_TOKENS[index % len(PREFIX_TOKENS)] for index in range(count))
-    texts = (tokenizer.decode(reply.tokens[:n], skip_special=True) for reply, n in zip(replies, lengths, strict=True))
-    return [f"{text}. " for text in texts]
+    return torch.tensor([reply.tokens for reply in replies])
+
+
+def spell_prefixes(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
+    return [f"{tokenizer.decode(own[:n], skip_special=True)}. " for own, n in zip(ids.tolist(), cycle(PREFIX_TOKENS))]
 
 
 def contexts(tokenizer: Tokenizer, fact: Fact, prefixes: Sequence[str], start: int) -> list[Cloze]:

@@ -1,7 +1,7 @@
 """From facts to updates: ROME for one fact in one layer, and MEMIT for many over several."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from minillm.analysis.facts import Cloze, Fact, Recorded, start_id
 from minillm.analysis.facts.passes import in_passes
-from minillm.analysis.rome.contexts import contexts, essence, sample_prefixes
+from minillm.analysis.rome import store
+from minillm.analysis.rome.contexts import contexts, essence, sample_prefixes, spell_prefixes
 from minillm.analysis.rome.edits import Applied, Update, projection
 from minillm.analysis.rome.settings import Settings
 from minillm.analysis.rome.statistics import Statistics
@@ -42,11 +43,14 @@ class Editor:
             raise MinillmError("ROME edits one MLP matrix, and a mixture of experts sends each token to other ones")
         self.model, self.tokenizer, self.settings, self.sweep = model, tokenizer, settings, sweep
         self.start, self.weights = start_id(model, tokenizer), weights_fingerprint(model)
-        self.statistics = Statistics(model, tokenizer, self.weights, settings, sweep)
+        self.identity = f"{self.weights} {model.dtype} {model.config}"  # all that cached work depends on
+        self.statistics = Statistics(model, tokenizer, self.identity, settings, sweep)
 
     @cached_property
     def prefixes(self) -> list[str]:
-        return sample_prefixes(self.model, self.tokenizer, N_PREFIXES, self.settings.seed)
+        sample = partial(sample_prefixes, self.model, self.tokenizer, N_PREFIXES, self.settings.seed)
+        ids = store.remembered(store.place("prefixes", self.identity, N_PREFIXES, self.settings.seed), sample)
+        return spell_prefixes(self.tokenizer, ids)
 
     def rome(self, fact: Fact, layer: int) -> tuple[Update, Fit]:
         self.statistics.prepare([layer])

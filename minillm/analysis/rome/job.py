@@ -1,10 +1,14 @@
 """Facts on their way into a model: which layers take them, and which updates are kept."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
+
+from minillm import __version__
 from minillm.analysis.facts import Fact, encode
+from minillm.analysis.rome import store
 from minillm.analysis.rome.editor import Editor
 from minillm.analysis.rome.edits import Applied, Update, projection
 from minillm.analysis.rome.evaluation import Scores, Writing, perplexity, score, write
@@ -54,7 +58,9 @@ class Job:
 
     @cached_property
     def perplexity(self) -> float:
-        return perplexity(self.model, self.tokenizer)
+        measure = partial(perplexity, self.model, self.tokenizer)
+        place = store.place("perplexity", self.editor.identity, __version__)
+        return float(store.remembered(place, lambda: torch.tensor(measure(), dtype=torch.float64)))
 
     def judge(self, facts: list[Fact]) -> list[Judged]:
         writings = write(self.model, self.tokenizer, facts, self.settings.seed)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -36,8 +36,7 @@ class Statistics:
             read_texts(Path(settings.corpus).expanduser(), tokenizer, self.n_tokens) if settings.corpus else None
         )
         self.corpus_digest = digest_of(self._given or ["sampled", self.n_tokens, settings.seed, LENGTH, TOP_K])
-        self._moments: dict[int, Tensor] = {}
-        self._factors: dict[int, Tensor] = {}
+        self._factors: dict[int, Tensor] = {}  # Cholesky's, of C with its ridge
         found = sum(map(len, self._given)) if self._given else self.n_tokens
         if found < TOKENS_PER_KEY * self.size and settings.covariance == "corpus":
             wanted = f"{TOKENS_PER_KEY * self.size:,}"
@@ -48,27 +47,25 @@ class Statistics:
     def prepare(self, layers: Sequence[int]) -> None:
         if self.settings.covariance == "identity":
             return
-        places = {layer: store.place("keys", self.weights, layer, self.corpus_digest) for layer in layers}
-        for layer in places.keys() - self._moments.keys():
+        places = {layer: store.place("keys", self.weights, layer, self.corpus_digest, self.ridge) for layer in layers}
+        for layer in places.keys() - self._factors.keys():
             if (saved := store.read(places[layer])) is not None:
-                self._moments[layer] = saved
-        if missing := sorted(places.keys() - self._moments.keys()):
+                self._factors[layer] = saved
+        if missing := sorted(places.keys() - self._factors.keys()):
             for layer, moment in self._measure(missing).items():
-                self._moments[layer] = moment
-                store.write(places[layer], moment)
+                moment.diagonal().add_(self.ridge * float(moment.trace()) / self.size)
+                factor, failed = torch.linalg.cholesky_ex(moment)
+                if failed:
+                    raise MinillmError(f"layer {layer}'s key statistics are singular: give more text or another layer")
+                self._factors[layer] = factor.float().contiguous()
+                store.write(places[layer], self._factors[layer])
 
     def solve(self, layer: int, keys: Tensor) -> Tensor:
         """C⁻¹ times keys [n, MLP width], as rows in float64."""
         keys = keys.cpu().double()
         if self.settings.covariance == "identity":
             return keys
-        if layer not in self._factors:
-            moment = self._moments[layer].double()
-            moment.diagonal().add_(self.ridge * float(moment.trace()) / self.size)
-            self._factors[layer], failed = torch.linalg.cholesky_ex(moment)
-            if failed:
-                raise MinillmError(f"the key statistics of layer {layer} are singular: give more text or another layer")
-        factor = self._factors[layer]
+        factor = self._factors[layer].double()
         half = torch.linalg.solve_triangular(factor, keys.T, upper=False)
         solved: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
         return solved.T
@@ -77,12 +74,8 @@ class Statistics:
     def _texts(self) -> list[list[int]]:
         if self._given:
             return self._given
-        place = store.place("text", self.weights, self.corpus_digest)
-        if (texts := store.read(place)) is None:
-            store.write(
-                place, texts := sample_texts(self.model, self.tokenizer, self.n_tokens, self.settings.seed, self.sweep)
-            )
-        return list(texts.tolist())
+        sample = partial(sample_texts, self.model, self.tokenizer, self.n_tokens, self.settings.seed, self.sweep)
+        return list(store.remembered(store.place("text", self.weights, self.corpus_digest), sample).tolist())
 
     def _measure(self, layers: list[int]) -> dict[int, Tensor]:
         sums, texts, done = (
@@ -96,4 +89,4 @@ class Statistics:
                 columns = states["mlp_act", layer].T.contiguous()
                 sums[layer] += kernels.linear(columns, columns, None).cpu()
             self.sweep.progress("Key statistics", done := done + len(some), len(texts))
-        return {layer: (total / sum(map(len, texts))).float() for layer, total in sums.items()}
+        return {layer: total / sum(map(len, texts)) for layer, total in sums.items()}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,3 +42,9 @@ def write(path: Path, value: Tensor) -> None:
         log.warning(
             "Cannot write to %s (%s), so this work is not kept. Set MINILLM_CACHE.", path.parent, error.strerror
         )
+
+
+def remembered(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    if (value := read(path)) is None:
+        write(path, value := compute())
+    return value
