@@ -11,14 +11,21 @@ import psutil
 import torch
 from torch import Tensor
 
-LARGE = 1 << 18
+LARGE, KEPT_BY_HEAP = 1 << 18, 30 << 20
 CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """As `torch.empty`, but on huge pages where Linux offers them: they fill and stream faster."""
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, brief: bool = False) -> Tensor:
+    """As `torch.empty`, but on huge pages where Linux offers them: they fill and stream faster.
+
+    What is `brief` and not very large comes from the heap, where the next call will find it without a page fault.
+    """
     n_bytes = math.prod(shape) * dtype.itemsize
-    if torch.device(device).type != "cpu" or n_bytes < LARGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if (
+        torch.device(device).type != "cpu"
+        or n_bytes < (KEPT_BY_HEAP if brief else LARGE)
+        or not hasattr(mmap, "MADV_HUGEPAGE")
+    ):
         return torch.empty(shape, dtype=dtype, device=device)
     pages = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel built without them

@@ -75,9 +75,8 @@ class Pool:
         at_once = max(BLOCK_BYTES * config.n_layers // ((kept + count) * self.slot_bytes), 1)
         for (device, _), group in groupby(range(config.n_layers), lambda i: (self.devices[i], i // at_once)):
             layers = list(group)
-            block = memory.empty(
-                (len(layers), 2, config.n_kv_heads, kept + count, config.head_size), self.dtype, device
-            )
+            shape = len(layers), 2, config.n_kv_heads, kept + count, config.head_size
+            block = memory.empty(shape, self.dtype, device, brief=True)
             for layer, (keys, values) in zip(layers, block, strict=True):
                 if kept:
                     keys[:, :kept], values[:, :kept] = self._layers[layer]

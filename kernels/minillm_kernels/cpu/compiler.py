@@ -16,6 +16,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from minillm_kernels.cpu.primitives import HAS_PAIR_PRODUCTS
+from minillm_kernels.memory import KEPT_BY_HEAP
 
 log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +34,9 @@ class _ThreadState(threading.local):
 
 
 this_thread = _ThreadState()
+# glibc hands back to the system what is larger than any block that it has seen freed, so each layer's activations
+# would fault in afresh. Seeing this one, which is never touched, it keeps them.
+torch.empty(KEPT_BY_HEAP, dtype=torch.uint8, device="cpu")
 
 
 def routine(function: Function) -> Function:
