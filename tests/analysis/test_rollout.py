@@ -114,10 +114,11 @@ def test_memory_is_linear(tiny):
             )
             return result
 
+    rollout.over_time(tiny, PROMPT, REPLY)  # so that the kernels are imported
     with Largest() as largest:
         recording = Recording(tiny, top_k=2).read(random_ids(2000), REPLY)
         Rollout.of(recording), rollout.SparseRollout(recording).shares
-    assert 2000 * 96 <= largest.size <= 2008 * 96  # a layer's queries
+    assert largest.size == 2008 * 3 * 2 * 2 * 16  # the cache
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_half_precision_passes(folder, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_fault_at_long_positions_is_caught(folder, dtype, monkeypatch):
     turns = Rope.turns
-    monkeypatch.setattr(Rope, "turns", lambda rope, positions, table: turns(rope, positions.clamp(max=70), table))
+    monkeypatch.setattr(Rope, "turns", lambda rope, positions, *more: turns(rope, positions.clamp(max=70), *more))
     expected = {(name, LIMIT - 16) for name in ("logits", "attention", "greedy tokens")}
     assert failures(verify(folder, dtype, "cpu")) == expected
 

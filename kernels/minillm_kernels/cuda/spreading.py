@@ -18,15 +18,16 @@ def spread(vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale:
     (n_rows, n_heads, head_size), n_vectors = q.shape, len(vectors)
     result = vectors.new_empty(n_vectors, n_rows)
     wide = q.dtype == torch.float32 or head_size > 128  # These need more registers and shared memory.
-    spread_keys[triton.cdiv(n_rows, KEYS), triton.cdiv(n_vectors, VECTORS)](
+    n_keys = KEYS // 2 if wide else KEYS
+    spread_keys[triton.cdiv(n_rows, n_keys), triton.cdiv(n_vectors, VECTORS)](
         *(vectors.contiguous(), q.contiguous(), keys.contiguous(), log_sum_exp.contiguous(), result),
         *(float(scale), min(window or n_rows, n_rows), n_vectors, n_rows, n_heads, n_heads // len(keys)),
         D=head_size,
         PADDED_D=max(triton.next_power_of_2(head_size), 16),  # tl.dot needs 16
-        KEYS=KEYS,
-        QUERIES=16 if wide else 64,
+        KEYS=n_keys,
+        QUERIES=16 if wide else 32,
         VECTORS=VECTORS,
-        num_warps=8 if wide else 4,
+        num_warps=8,
         num_stages=2,
         maxnreg=255,
     )
