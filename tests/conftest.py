@@ -80,7 +80,8 @@ def command(tmp_path, monkeypatch):
     from minillm.cli.app import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gc, "freeze", lambda: None)
+    for name in ("freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_: None)
     for package in ("minillm", "minillm_kernels"):  # main's handlers would outlive this test's stderr
         monkeypatch.setattr(logging.getLogger(package), "handlers", [])
 

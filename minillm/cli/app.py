@@ -1,5 +1,6 @@
 """The `minillm` command."""
 
+import gc
 import io
 import logging
 import re
@@ -46,6 +47,7 @@ def _before(version: Annotated[bool, typer.Option("--version", help="Print the v
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # Importing torch would otherwise start hundreds of collections that free nothing.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A reply may hold what the locale cannot spell.
     for package in ("minillm", "minillm_kernels"):

@@ -84,4 +84,4 @@ def curve(
     axes.plot(x, mean, "o-", color=colour, label=label, markersize=4)
     if band:
         axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
-    axes.grid(axis="y")
+    axes.grid(True, axis="y")

@@ -93,12 +93,18 @@ def weigh_one(state: State, lane: int, scores: Pointer, first_key: int, n_keys: 
     best = simd.highest(bests)
 
     last_place = state.top_scores + ((state.top_k - 1) * TILE_LANES + lane)
-    for start in range(0, n_keys if state.top_k and best > simd.read(last_place) else 0, LANES):
-        if simd.any_lane(simd.load(scores + start) > simd.read(last_place)):
-            for key in range(start, start + LANES):
-                score = simd.read(scores + key)
-                if score > simd.read(last_place):
-                    _rank(state, vector, _alone(score, lane), simd.full(float(first_key + key)))
+    if state.top_k and best > simd.read(last_place):
+        # K of the lanes' bests reach this floor, so no lower score can place. That spares most insertions.
+        for _ in range(state.top_k - 1):
+            bests = simd.where(simd.full(simd.highest(bests)) > bests, bests, LOWEST)
+        floor = simd.highest(bests)
+        for start in range(0, n_keys, LANES):
+            some = simd.load(scores + start)
+            if simd.any_lane(simd.where(simd.full(floor) > some, -math.inf, some) > simd.read(last_place)):
+                for key in range(start, start + LANES):
+                    score = simd.read(scores + key)
+                    if score >= floor and score > simd.read(last_place):
+                        _rank(state, vector, _alone(score, lane), simd.full(float(first_key + key)))
 
     _raise_highest(state, vector, _alone(best, lane))
     highest, total = simd.read(state.highest + lane), simd.full(0.0)
