@@ -32,6 +32,7 @@ MAX_STEPS = 512
 @dataclass(frozen=True, eq=False)
 class View:
     run: Run
+    text: str  # the reply, without its end token
     prompt_ids: list[int]
     reply_ids: list[int]
     prompt: list[Piece]
@@ -42,10 +43,6 @@ class View:
     left_out: Tensor  # [step], of the sparse rollout that the paths are in
     retrieval_heads: list[Head]
     maps: dict[str, Tensor]  # see docs/rollout.md
-
-    @property
-    def text(self) -> str:
-        return "".join(piece.text for piece in self.reply)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -125,7 +122,8 @@ def attend(
     sweep.progress("Attention", 4, n_stages)
     pieces = spell(tokenizer, prompt.ids), spell(tokenizer, reply, mid_text=True)
     paths = [found[step] for step in range(len(reply))]
-    return View(run, prompt.ids, reply, *pieces, content, rollout, paths, sparse.left_out, chosen, maps)
+    written = tokenizer.decode(reply, skip_special=True, mid_text=True)
+    return View(run, written, prompt.ids, reply, *pieces, content, rollout, paths, sparse.left_out, chosen, maps)
 
 
 def _maps(recording: Recording, content: range, chosen: list[Head], every_row: bool) -> dict[str, Tensor]:
