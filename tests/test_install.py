@@ -14,7 +14,8 @@ from minillm import __version__
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
-NOBODY = 65534
+# Root may write anywhere, unless it gives that up.
+PLAIN_USER = ["setpriv", "--bounding-set=-dac_override"] * (os.getuid() == 0)
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +27,6 @@ def place(planted):
         install(place, "--constraint", ROOT / "constraints.txt", *place.glob("*.whl"))
         shutil.copytree(planted, place / "model")
         (place / "home").mkdir()
-        subprocess.run(["chmod", "-R", "a+rX", place], check=True)
-        (place / "home").chmod(0o777)
         yield place
 
 
@@ -36,12 +35,11 @@ def install(place, *arguments):
 
 
 def minillm(place, *arguments):
-    """Root may write anywhere, so it runs the command as another user."""
     environment = {"HOME": str(place / "home"), "PATH": os.defpath}
-    command, user = [place / "env/bin/minillm", *arguments], NOBODY if os.getuid() == 0 else None
+    command = [*PLAIN_USER, place / "env/bin/minillm", *arguments]
     subprocess.run(["chmod", "-R", "a-w", place / "env"], check=True)
     try:
-        return subprocess.run(command, env=environment, cwd=place / "home", user=user, capture_output=True, text=True)
+        return subprocess.run(command, env=environment, cwd=place / "home", capture_output=True, text=True)
     finally:
         subprocess.run(["chmod", "-R", "u+w", place / "env"], check=True)
 
@@ -52,6 +50,7 @@ def test_the_wheel(place):
     assert minillm(place, "detect", *model, *files, "--max-length", "64", "--out", "out").returncode == 0
     assert json.loads((place / "home/out/summary.json").read_text())["top_heads"][0] == ["1-2", 1.0]
     assert "Retrieval heads" in (place / "home/out/report.html").read_text()
+    assert not list((place / "env").rglob("*.nbi"))  # The compiled kernels went to the user's cache.
     chat = minillm(place, "chat", *model, "--prompt", "Hello", "--max-tokens", "3")
     assert (chat.returncode, "Compiling" in chat.stderr) == (0, False)
     assert minillm(place, "attend", *model).returncode == 0

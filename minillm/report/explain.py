@@ -22,6 +22,9 @@ def draw(explanation: Explanation, report: Report) -> None:
             axes.scatter(kl, ratio, s=16, color=colour, alpha=0.75, linewidths=0, label=label)
         axes.set(xlabel="KL divergence", ylabel="Context-to-answer ratio")
         axes.set(xscale=_scale([each.metrics.kl for each in explanation.scored]), yscale="log", axisbelow=True)
+        for axis in (axes.xaxis, axes.yaxis):  # A log axis would write its labels as maths, which is off.
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
         axes.grid()
         axes.legend()
 

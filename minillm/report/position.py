@@ -27,7 +27,7 @@ def draw(study: Study, report: Report) -> None:
         ):
             curve(left, places, [study.interval(100 * column) for column in mass.T], label, colour)
         _by_position(left, study, "Weight (%)")
-        left.legend()
+        left.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=8)
         right.bar(range(len(attention.repeated)), 100 * attention.repeated, color=BLUE)
         right.set(xlabel="Copy of one repeated document", ylabel="Weight (%)", axisbelow=True)
         right.xaxis.get_major_locator().set_params(integer=True)
