@@ -1,6 +1,7 @@
 """A fact as tokens. The prompt and the target are encoded as one text, and spans come from its offsets."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minillm.analysis.facts.fact import Fact
@@ -50,6 +51,14 @@ def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
     if start is not None and subject == range(1):
         return Cloze([start, *prompt.ids], target_ids, range(1, 2), start_added=True)
     return Cloze(prompt.ids, target_ids, subject)
+
+
+def encode_whole(tokenizer: Tokenizer, facts: Sequence[Fact], start: int) -> list[Cloze]:
+    """For facts that must each have a subject and a target."""
+    clozes = [encode(tokenizer, fact, start) for fact in facts]
+    if not clozes or not all(cloze.target and cloze.subject for cloze in clozes):
+        raise MinillmError("give one or more facts, each with a subject and a target")
+    return clozes
 
 
 def start_id(model: Transformer, tokenizer: Tokenizer) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from minillm import __version__
-from minillm.analysis.facts import Fact, encode
+from minillm.analysis.facts import Fact, encode_whole
 from minillm.analysis.rome import store
 from minillm.analysis.rome.editor import Editor
 from minillm.analysis.rome.edits import Applied, Update, projection
@@ -33,9 +33,7 @@ class Job:
     def __init__(self, editor: Editor, facts: list[Fact]) -> None:
         self.editor, self.facts = editor, facts
         self.model, self.tokenizer, self.settings = editor.model, editor.tokenizer, editor.settings
-        self.clozes = [encode(self.tokenizer, fact, editor.start) for fact in facts]
-        if not facts or not all(cloze.target and cloze.subject for cloze in self.clozes):
-            raise MinillmError("give one or more facts, each with a subject and a target")
+        self.clozes = encode_whole(self.tokenizer, facts, editor.start)
         if isinstance(layer := self.settings.layer, int):
             check_range("--layer", layer, 0, last := self.model.config.n_layers - 1)
             if layer == last and any(cloze.subject.stop < len(cloze.ids) for cloze in self.clozes):

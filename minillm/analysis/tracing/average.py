@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, read_facts, start_id
+from minillm.analysis.facts import Cloze, Fact, encode_whole, likelihoods, read_facts, start_id
 from minillm.analysis.results import Rows, Run, describe_run, digest_of
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep
@@ -128,9 +128,7 @@ def trace_facts(
     given = read_facts(facts, "trace") if isinstance(facts, str | Path) else list(facts)
     settings, sweep, start = Settings(**options), sweep or Sweep(), start_id(model, tokenizer)
     check_range("--limit", limit, 1, 10**6)
-    clozes = [encode(tokenizer, fact, start) for fact in given]
-    if not clozes or not all(cloze.target and cloze.subject for cloze in clozes):
-        raise MinillmError("give one or more facts, each with a subject and a target")
+    clozes = encode_whole(tokenizer, given, start)
     run = sweep.begin(
         describe_run("trace", model, {"facts_sha256": digest_of(given), "limit": limit, **vars(settings)})
     )
