@@ -14,7 +14,7 @@ import torch
 import minillm
 from minillm.analysis import position, retrieval, rollout, rome, tracing
 from minillm.analysis.facts import Fact, start_id
-from minillm.analysis.options import TraceOptions
+from minillm.analysis.options.tracing import TraceOptions
 from minillm.analysis.position.prompts import write
 from minillm.analysis.retrieval.scoring import SCORES
 from minillm.analysis.rome.contexts import contexts, essence

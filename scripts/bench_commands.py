@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 import minillm
-from minillm.analysis.options import Grid, TrialOptions
+from minillm.analysis.options.retrieval import Grid, TrialOptions
 from minillm.analysis.retrieval import Trial, build_trials
 from minillm.analysis.retrieval.scoring import copied
 from minillm.checkpoint.config import read_config

@@ -13,7 +13,7 @@ from torch import Tensor
 import minillm
 import minillm_kernels as kernels
 from minillm.analysis import retrieval
-from minillm.analysis.options import TrialOptions
+from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.retrieval.scoring import SCORES
 from minillm.endings import Ending
 from minillm.model import Transformer

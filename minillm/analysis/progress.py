@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from rich import progress as rich_progress
 from rich.console import Console
 
-from minillm.analysis.options import Progress
+from minillm.analysis.options.common import Progress
 
 
 class Bars:

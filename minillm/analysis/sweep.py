@@ -23,7 +23,7 @@ import torch
 from minillm import __version__
 from minillm.analysis import processes
 from minillm.analysis.keywords import Keywords, Returned, SomeOptions, with_keywords
-from minillm.analysis.options import Progress
+from minillm.analysis.options.common import Progress
 from minillm.analysis.progress import reporting
 from minillm.analysis.results import FORMAT_VERSION, JOURNALS, Run, as_folder, claim, default_folder, differences
 from minillm.decoding import Generation, generate_each

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minillm.analysis.keywords import takes
-from minillm.analysis.options import VerifyArguments
+from minillm.analysis.options.checkpoints import VerifyArguments
 from minillm.analysis.progress import reporting
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.checkpoint import load, placement

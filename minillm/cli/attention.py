@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from minillm.analysis.options import AttendArguments, AttendOptions, ExplainArguments, ExplainOptions
+from minillm.analysis.options.rollout import AttendArguments, AttendOptions, ExplainArguments, ExplainOptions
 from minillm.cli.options import Limit, Out, Setup, help_of, with_heads_read
 from minillm.cli.output import escape_controls, print_table, run_and_report, with_interval
 from minillm.errors import MinillmError

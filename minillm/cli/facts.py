@@ -7,15 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from minillm.analysis.options import (
-    EditArguments,
-    EditOptions,
-    PatchArguments,
-    PatchSite,
-    TraceArguments,
-    TraceLimit,
-    TraceOptions,
-)
+from minillm.analysis.options.editing import EditArguments, EditOptions
+from minillm.analysis.options.tracing import PatchArguments, PatchSite, TraceArguments, TraceLimit, TraceOptions
 from minillm.cli.options import Limit, Out, Setup, help_of
 from minillm.cli.output import escape_controls, print_table, run_and_report, with_interval
 from minillm.errors import MinillmError

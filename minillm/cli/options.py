@@ -13,15 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, ge
 from typer import Option
 
 from minillm.analysis.keywords import About, Declared, Options, alternatives, declared, explanation
-from minillm.analysis.options import (
-    AblateArguments,
-    AttendOptions,
-    CheckpointName,
-    CheckpointOptions,
-    Device,
-    Dtype,
-    StudyArguments,
-)
+from minillm.analysis.options.checkpoints import CheckpointName, CheckpointOptions, Device, Dtype
+from minillm.analysis.options.position import StudyArguments
+from minillm.analysis.options.retrieval import AblateArguments
+from minillm.analysis.options.rollout import AttendOptions
 
 if TYPE_CHECKING:
     from minillm.model import Transformer

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from minillm.analysis.options import DatasetOptions, StudyArguments
+from minillm.analysis.options.position import DatasetOptions, StudyArguments
 from minillm.cli.options import DEFAULT_MODEL, Out, Setup, with_heads_read
 from minillm.cli.output import print_table, run_and_report, with_interval
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from minillm.analysis.options import AblateArguments, CompareOptions, DetectArguments, TrialOptions
+from minillm.analysis.options.retrieval import AblateArguments, CompareOptions, DetectArguments, TrialOptions
 from minillm.cli.options import Out, Setup, with_heads_read
 from minillm.cli.output import print_table, run_and_report, with_interval
 from minillm.errors import MinillmError

@@ -1,6 +1,6 @@
 """`minillm verify`."""
 
-from minillm.analysis.options import VerifyOptions
+from minillm.analysis.options.checkpoints import VerifyOptions
 from minillm.cli.options import Checkpoint
 from minillm.errors import MinillmError
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import minillm
-from minillm.analysis.options import TrialOptions
+from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.retrieval import Example, Needle, build_trials, detect, detect_labelled, read_examples, run_trials
 from minillm.analysis.retrieval.scoring import SCORES
 from minillm.analysis.sweep import Sweep

@@ -17,7 +17,10 @@ from minillm import MinillmError
 from minillm.analysis import position, retrieval, rollout, rome, tracing
 from minillm.analysis.facts import Fact
 from minillm.analysis.keywords import declared
-from minillm.analysis.options import EditOptions, StudyOptions, TraceFactsArguments, TraceOptions, TrialOptions
+from minillm.analysis.options.editing import EditOptions
+from minillm.analysis.options.position import StudyOptions
+from minillm.analysis.options.retrieval import TrialOptions
+from minillm.analysis.options.tracing import TraceFactsArguments, TraceOptions
 from minillm.analysis.records import read_records
 from minillm.analysis.verify import verify
 from minillm.cli.app import app

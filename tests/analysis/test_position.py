@@ -9,7 +9,7 @@ import torch
 import minillm
 from minillm import MinillmError, Watch
 from minillm.analysis import position
-from minillm.analysis.options import StudyOptions
+from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.position import METHODS, TASKS
 from minillm.analysis.position.prompts import write
 from minillm.analysis.position.relevance import calibrate

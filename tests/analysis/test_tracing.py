@@ -8,7 +8,7 @@ import torch
 import minillm
 from minillm import MinillmError
 from minillm.analysis.facts import Fact, encode
-from minillm.analysis.options import TraceOptions
+from minillm.analysis.options.tracing import TraceOptions
 from minillm.analysis.tracing import KINDS, trace, trace_facts
 from minillm.analysis.tracing.average import token_groups
 from minillm.analysis.tracing.kinds import windows

@@ -5,7 +5,7 @@ from itertools import islice, pairwise
 import pytest
 
 from minillm import MinillmError
-from minillm.analysis.options import TrialOptions
+from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.prose import paragraphs
 from minillm.analysis.retrieval import NEEDLE_SETS, NEEDLES, Needle, build_trials
 from minillm.analysis.retrieval.grids import lattice, percent

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from selenium.webdriver.support.select import Select
 
 from minillm import MinillmError
-from minillm.analysis.options import TrialOptions
+from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.retrieval import Detection, Needle, Outcome, Plan, Trial
 from minillm.analysis.retrieval.detection import rank
 from minillm.analysis.retrieval.grids import lattice, percent

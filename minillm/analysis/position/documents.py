@@ -1,6 +1,6 @@
 """The remedies, for one question on a user's own documents."""
 
-from minillm.analysis.options import AnswerArguments, QuestionOnDocuments, RankArguments
+from minillm.analysis.options.position import AnswerArguments, QuestionOnDocuments, RankArguments
 from minillm.analysis.position.methods import METHODS, Experiment
 from minillm.analysis.position.relevance import best_first
 from minillm.analysis.position.tasks.qa import STYLE, case_of

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from minillm.analysis.options import StudyArguments, StudyOptions
+from minillm.analysis.options.position import StudyArguments, StudyOptions
 from minillm.analysis.position import probes
 from minillm.analysis.position.methods import METHODS, N_HEADS, Experiment, Prepared
 from minillm.analysis.position.prompts import write

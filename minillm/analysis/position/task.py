@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minillm.analysis.options import StudyOptions
+from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.questions import Document
 from minillm.text import Tokenizer
 

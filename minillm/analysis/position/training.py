@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from minillm.analysis.keywords import takes
-from minillm.analysis.options import DatasetArguments, DatasetOptions
+from minillm.analysis.options.position import DatasetArguments, DatasetOptions
 from minillm.analysis.position.search import Passages, distracting
 from minillm.analysis.progress import reporting
 from minillm.analysis.questions import Document, Question, holds_answer, read_questions

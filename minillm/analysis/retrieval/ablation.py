@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minillm.analysis.options import SHORTEST_HAYSTACK, AblateArguments, TrialOptions
+from minillm.analysis.options.retrieval import SHORTEST_HAYSTACK, AblateArguments, TrialOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.retrieval.heads import HeadScores, heads_for, quick_heads
 from minillm.analysis.retrieval.judging import Verdict, judge, reply_options

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minillm.analysis.options import DetectArguments, TrialOptions
+from minillm.analysis.options.retrieval import DetectArguments, TrialOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.analysis.retrieval.judging import PASS_MARK
 from minillm.analysis.retrieval.outcomes import Outcome, run_trials

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minillm.analysis.options import TrialOptions
+from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.records import read_json
 from minillm.analysis.results import SUMMARY, check_version
 from minillm.analysis.retrieval.detection import Detection, rank

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minillm.analysis.options import Gate
+from minillm.analysis.options.retrieval import Gate
 from minillm.analysis.retrieval.needles import Needle
 from minillm.analysis.words import distinctive_words, recall, words
 from minillm.decoding import Sampling

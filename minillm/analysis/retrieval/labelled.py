@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minillm.analysis.options import DetectLabelledArguments
+from minillm.analysis.options.retrieval import DetectLabelledArguments
 from minillm.analysis.records import FileRecord, read_records
 from minillm.analysis.requests import Encoded, Request, write_requests
 from minillm.analysis.results import describe_run, digest_of

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from minillm.analysis.options import SHORTEST_HAYSTACK, TrialOptions
+from minillm.analysis.options.retrieval import SHORTEST_HAYSTACK, TrialOptions
 from minillm.analysis.retrieval.grids import GRIDS, Cell
 from minillm.analysis.retrieval.haystack import Haystack, load_haystack
 from minillm.analysis.retrieval.needles import COLUMNS, Needle, needles_from

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from minillm.analysis.options import AttendArguments
+from minillm.analysis.options.rollout import AttendArguments
 from minillm.analysis.requests import TEMPLATE_VARIABLES
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.retrieval import heads_for

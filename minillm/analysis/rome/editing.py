@@ -11,7 +11,7 @@ import torch
 from minillm import __version__
 from minillm.analysis.facts import Fact, encode_whole, read_facts
 from minillm.analysis.facts.heads import strongest, subject_weights
-from minillm.analysis.options import EditArguments, EditFactsArguments, EditOptions, MakeEditArguments
+from minillm.analysis.options.editing import EditArguments, EditFactsArguments, EditOptions, MakeEditArguments
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.rome import store
 from minillm.analysis.rome.editor import Editor

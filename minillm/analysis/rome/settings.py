@@ -1,6 +1,6 @@
 """The defaults of an edit that follow from the model's config."""
 
-from minillm.analysis.options import EditMethod, EditOptions
+from minillm.analysis.options.editing import EditMethod, EditOptions
 from minillm.model import Config
 
 Settings = EditOptions  # `rome.Settings` is its documented name.

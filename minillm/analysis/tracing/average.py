@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from minillm.analysis.facts import Cloze, Fact, encode_whole, likelihoods, read_facts, start_id
-from minillm.analysis.options import TraceFactsArguments, TraceOptions
+from minillm.analysis.options.tracing import TraceFactsArguments, TraceOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep, analysis_call

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minillm.analysis.facts import MAX_TOKENS, Fact, encode
-from minillm.analysis.options import PatchArguments
+from minillm.analysis.options.tracing import PatchArguments
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.analysis.sweep import Sweep, analysis_call
 from minillm.decoding import Rerun, log_probs_from, record_many, rerun_many

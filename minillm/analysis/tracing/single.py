@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, start_id
 from minillm.analysis.facts.heads import strongest, subject_weights
-from minillm.analysis.options import TraceArguments, TraceOptions
+from minillm.analysis.options.tracing import TraceArguments, TraceOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.analysis.sweep import Sweep, analysis_call
 from minillm.analysis.tracing.kinds import KINDS, windows

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from minillm.analysis.options import ANSWER_TOKENS
+from minillm.analysis.options.position import ANSWER_TOKENS
 from minillm.analysis.position.search import Passages
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.prose import invented_name, paragraphs
