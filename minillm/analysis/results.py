@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT_VERSION = 1
+# A command's number rises when a change of its rules changes what it finds. A run that has none is of version 1.
+METHOD_VERSIONS = {"detect": 2, "ablate": 2, "explain": 2, "trace": 2, "edit": 2, "position": 2}
 SUMMARY = "summary.json"
 TABLE_SUFFIXES = (".csv", ".jsonl")
 FILES_KEY = "result_files"  # in the summary of a result that writes files which its command is not known for
@@ -118,6 +120,7 @@ def describe_run(command: str, model: Transformer, settings: dict[str, Any], **m
     return {
         "format_version": FORMAT_VERSION,
         "command": command,
+        **({"method_version": METHOD_VERSIONS[command]} if command in METHOD_VERSIONS else {}),
         "model": model.source.name if model.source else "unnamed",
         "model_fingerprint": fingerprint(model),
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -167,12 +170,25 @@ def claim(folder: Path, run: Run, files: Sequence[str]) -> Iterator[None]:
         taken = [name for name in (*files, JOURNALS) if (folder / name).exists()]
         if owner is None and (foreign := taken + [_OWNER] * (folder / _OWNER).exists()):
             raise MinillmError(f"{folder} already holds a {foreign[0]} that is not this run's: choose another `folder`")
-        if owner is not None and taken and (changed := differences(owner, run)):
-            raise MinillmError(
-                f"{folder} holds the results of a run with another {', '.join(changed)}: choose another `folder`"
-            )
+        if owner is not None and taken:
+            _check_same_run(folder, owner, run)
         write_json(folder / _OWNER, run)
         yield
+
+
+def _check_same_run(folder: Path, owner: Run, run: Run) -> None:
+    changed = differences(owner, run)
+    if "method_version" in changed and "command" not in changed:
+        if (folder / SUMMARY).exists():
+            raise MinillmError(
+                f"{folder} holds results that another version of minillm made, under other rules: "
+                "choose another `folder`"
+            )
+        changed.remove("method_version")  # No finished result is lost, and the saved trials are not used.
+    if changed:
+        raise MinillmError(
+            f"{folder} holds the results of a run with another {', '.join(changed)}: choose another `folder`"
+        )
 
 
 @contextmanager

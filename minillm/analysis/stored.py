@@ -26,7 +26,17 @@ from minillm.errors import MinillmError
 if TYPE_CHECKING:
     from minillm.analysis.rome import Edit
 
-_RUN_KEYS = ("format_version", "command", "model", "model_fingerprint", "dtype", "device", "settings", "template")
+_RUN_KEYS = (
+    "format_version",
+    "command",
+    "method_version",
+    "model",
+    "model_fingerprint",
+    "dtype",
+    "device",
+    "settings",
+    "template",
+)
 
 
 @dataclass(frozen=True, eq=False)

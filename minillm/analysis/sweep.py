@@ -26,7 +26,7 @@ from minillm.analysis.keywords import Keywords, Returned, SomeOptions, with_keyw
 from minillm.analysis.options.common import Progress
 from minillm.analysis.progress import reporting
 from minillm.analysis.results import FORMAT_VERSION, JOURNALS, Run, as_folder, claim, default_folder, differences
-from minillm.decoding import Generation, generate_each
+from minillm.decoding import Generation, end_ids_of, generate_each
 from minillm.errors import MinillmError
 from minillm.model import Transformer, common_prefix
 from minillm.text import Tokenizer
@@ -88,18 +88,19 @@ class Sweep:
         if callable(report) and self.is_leader:
             report(name, done, total)
 
-    def map(self, name: str, prompts: Prompts, work: Work) -> list[Any]:
+    def map(self, name: str, prompts: Prompts, work: Work, depends_on: object = None) -> list[Any]:
         """Return a result for each trial, in order. Trials that are saved already are not run again.
 
         name: the stage, which is shown as progress and tells apart the calls of `map` within one run.
         prompts: the tokens that each trial starts with. They identify the trials, and decide which process gets which.
         work: is given the indices of the trials that this process must run, and yields (index, result) for each.
+        depends_on: JSON data that can change a result and is in neither the run nor the prompts, such as end tokens.
         """
         with self.showing_progress():
-            return self._map(name, prompts, work)
+            return self._map(name, prompts, work, depends_on)
 
-    def _map(self, name: str, prompts: Prompts, work: Work) -> list[Any]:
-        journal = self.folder and self.folder / JOURNALS / _digest(self._run, name, prompts)
+    def _map(self, name: str, prompts: Prompts, work: Work, depends_on: object) -> list[Any]:
+        journal = self.folder and self.folder / JOURNALS / _digest([self._run, name, depends_on], prompts)
         lines = self._merged(_read(journal) if journal else {})
         n_done = n_saved = len(lines)
         if n_saved and self.is_leader:
@@ -138,7 +139,9 @@ class Sweep:
             for place, reply in generate_each(model, [prompts[index] for index in todo], **own):
                 yield todo[place], judge(todo[place], reply)
 
-        return self.map(name, prompts, work)
+        given_ends = options.get("end_ids")
+        end_ids = end_ids_of(model) if given_ends is None else given_ends
+        return self.map(name, prompts, work, depends_on=repr(end_ids))
 
     def _merged(self, lines: dict[int, str]) -> dict[int, str]:
         parts = processes.gather(lines) if self._is_shared else [lines]
@@ -223,9 +226,9 @@ def shard(prompts: Prompts, indices: list[int], n_parts: int) -> list[list[int]]
     return [sorted(index for index, own in zip(order, parts, strict=True) if own == part) for part in range(n_parts)]
 
 
-def _digest(run: Run, name: str, prompts: Prompts) -> str:
+def _digest(stage: object, prompts: Prompts) -> str:
     """Name the folder of a stage's saved trials by all that they depend on, so that no other trials can reuse them."""
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, __version__, run, name], sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, __version__, stage], sort_keys=True).encode())
     for prompt in prompts:
         digest.update(np.array([-1, *prompt], dtype=np.int32).data)
     return digest.hexdigest()[:16]

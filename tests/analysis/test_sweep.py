@@ -78,3 +78,14 @@ def test_shards_keep_prompts_with_a_common_start_together():
     assert sorted(parts) == [list(range(i, 24, 4)) for i in range(4)]
     assert sorted(shard(prompts, [5], 3)) == [[], [], [5]]
     assert shard(prompts, [], 2) == [[], []]
+
+
+def test_replies_that_ended_on_another_token_are_not_reused(tiny, tmp_path):
+    def replies(end_ids):
+        with begun(tmp_path) as sweep:
+            options = {"max_tokens": 4, "sampling": Sampling.greedy(), "end_ids": end_ids}
+            return sweep.generate("trials", tiny, PROMPTS[:1], lambda _, reply: reply.tokens, **options)[0]
+
+    whole = replies([])
+    assert len(whole) == 4
+    assert replies(whole[:1]) == whole[:1]

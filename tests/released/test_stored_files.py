@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import minillm
 from minillm.analysis import rome
+from minillm.analysis.results import METHOD_VERSIONS
 from tests.released.runs import EDITED_PROMPT, RUNS, STORED, arguments
 
 RESULTS = STORED / "results"
@@ -88,7 +89,14 @@ def test_a_command_takes_its_old_folder_for_its_own(name, workplace, command):
     assert_folder_agrees(folder, name)
 
 
+@pytest.mark.parametrize("name", [name for name in RUNS if name in METHOD_VERSIONS])
+def test_finished_results_are_not_replaced_by_those_of_new_rules(name, workplace, command):
+    assert "under other rules" in command(*arguments(name, f"results/{name}"))
+    assert_folder_agrees(workplace / "results" / name, name)
+
+
 def test_an_old_folder_is_refused_to_other_settings(workplace, command):
+    (workplace / "results/detect/summary.json").unlink()
     assert "another gate" in command(*arguments("detect", "results/detect"), "--gate", "paper")
 
 
