@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from minillm import __version__
-from minillm.cli import attention, chat, facts, position, retrieval, verify
+from minillm.cli import attention, chat, compare, facts, position, retrieval, verify
 from minillm.cli.options import with_flags
 from minillm.cli.output import escape_controls, with_flag_names
 from minillm.errors import MinillmError
@@ -20,7 +20,7 @@ COMMANDS: Sequence[Callable[..., None]] = (
     chat.chat,
     retrieval.detect,
     retrieval.ablate,
-    retrieval.compare,
+    compare.compare,
     attention.attend,
     attention.explain,
     facts.trace,

@@ -1,13 +1,13 @@
-"""`minillm detect`, `ablate` and `compare`."""
+"""`minillm detect` and `ablate`."""
 
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from minillm.analysis.options.retrieval import AblateArguments, CompareOptions, DetectArguments, TrialOptions
+from minillm.analysis.options.retrieval import AblateArguments, DetectArguments, TrialOptions
 from minillm.cli.options import Out, Setup, with_heads_read
 from minillm.cli.output import print_table, run_and_report, with_interval
 from minillm.errors import MinillmError
@@ -60,31 +60,6 @@ def ablate(options: AblateArguments, setup: Setup, folder: Out = None) -> None:
     options = replace(with_heads_read(options), needles=retrieval.needles_from(options.needles))
     analysis = partial(retrieval.ablate, *setup.load(), **options.as_dict())
     run_and_report("ablate", folder, lambda sweep: analysis(sweep=sweep), _print_recall)
-
-
-def compare(
-    first: Annotated[Path, Argument(help="A detection's folder, or a head_score or QRHead file.")],
-    second: Annotated[Path, Argument(help="Another.")],
-    options: CompareOptions,
-) -> None:
-    """Compare the head scores of two runs, two models or two tools.
-
-    Example: minillm compare results/base results/chat
-    """
-    from minillm.analysis import retrieval
-
-    found = retrieval.compare(first, second, options.top)
-    figures = {
-        "Pearson correlation": found.pearson,
-        "Spearman correlation": found.spearman,
-        f"overlap of the top {options.top}": found.overlap,
-        "correlation by relative depth": found.by_depth,
-    }
-    print_table(["measure", "value"], [(name, "-" if x is None else f"{x:.2f}") for name, x in figures.items()])
-    if found.overlap is None:
-        print("\nThe models differ in shape, so their heads cannot be paired.")
-    else:
-        print(f"\nIn both: {', '.join(f'{layer}-{head}' for layer, head in found.shared) or 'none'}")
 
 
 def _print_detection(detection: "Detection") -> None:

@@ -1,15 +1,15 @@
-"""The arguments of detection, ablation and comparison."""
+"""The arguments of detection and ablation."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from minillm.analysis.keywords import About, Options
-from minillm.analysis.options.common import HEAD_SOURCES, Heads, Resumable, Seeded
+from minillm.analysis.keywords import About
+from minillm.analysis.options.common import Heads, Resumable, Seeded
 
 if TYPE_CHECKING:
-    from minillm.analysis.retrieval import Example, HeadSource, Needle
+    from minillm.analysis.retrieval import Example, Needle
 
 
 SHORTEST_HAYSTACK = 32  # Below this, a grid's cells would be less than a token apart.
@@ -108,21 +108,3 @@ class AblateArguments(TrialOptions, Resumable):
             if getattr(self, name) is None:
                 self._set(name, getattr(AblateArguments, name))
         super().__post_init__()
-
-
-@dataclass(frozen=True)
-class CompareOptions(Options):
-    """How two sets of head scores are compared."""
-
-    top: Annotated[int, About("How many of the best heads to compare.", low=1, high=10_000, metavar="K")] = 10
-
-
-@dataclass(frozen=True)
-class _TwoSources(Options):
-    first: Annotated["HeadSource", About(HEAD_SOURCES)]
-    second: Annotated["HeadSource", About("Another of those.")]
-
-
-@dataclass(frozen=True)
-class CompareArguments(CompareOptions, _TwoSources):
-    """The arguments of `retrieval.compare`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minillm.analysis.keywords import takes
-from minillm.analysis.options.retrieval import CompareArguments
+from minillm.analysis.options.comparing import CompareArguments
 from minillm.analysis.results import FORMAT_VERSION, Result, Rows, Run, digest_of
 from minillm.analysis.retrieval.heads import extent, head_scores
 from minillm.analysis.retrieval.ranking import head_name, overlap
