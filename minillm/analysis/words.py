@@ -1,13 +1,25 @@
-"""Words, for judging whether a reply holds an answer."""
+"""Words, in any script. Unicode's character properties say which scripts are written without spaces."""
 
-import re
 import unicodedata
 from collections import Counter
+from itertools import pairwise
 
-# Kana, Han and Hangul: each character is a word.
-_CJK = "\u3041-\u3096\u30a1-\u30fa\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
-_LETTER = rf"[^\W_{_CJK}]"
-_WORD = re.compile(rf"[{_CJK}]|{_LETTER}+")
+import regex
+
+# Lines may break between these letters (Unicode's annex 14), because no space marks where their words end.
+_SYLLABIC = r"\p{lb=ID}\p{lb=CJ}\p{lb=NS}\p{Hangul}"  # Han, kana, Yi; Korean words have their particles attached
+_ALPHABETIC = r"\p{lb=SA}\p{lb=AK}\p{lb=AP}\p{lb=AS}\p{Tibetan}"  # Thai, Lao, Khmer, Burmese, Javanese and the like
+_UNSPACED = rf"[[\p{{L}}\p{{Nl}}]&&[{_SYLLABIC}{_ALPHABETIC}]--\p{{Latin}}]"
+_SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+_LEADING_VOWEL = r"\p{Logical_Order_Exception}"  # It is written before the consonant that it belongs to.
+_CHARACTER = rf"{_LEADING_VOWEL}?{_UNSPACED}\p{{M}}*"
+
+# A pattern for the least that can be a word: a run of letters and digits, or one character of a script without spaces.
+UNIT = rf"(?V1:{_CHARACTER}|{_SPACED}[{_SPACED}\p{{M}}]*)"
+_UNIT = regex.compile(UNIT)
+_RUN_OR_UNIT = regex.compile(rf"((?:(?=[{_ALPHABETIC}]){_CHARACTER}){{2,}})|({UNIT})")
+_INSIDE_A_UNIT = regex.compile(rf"(?V1)(?=\p{{M}})|(?<={_LEADING_VOWEL})|(?<={_SPACED}\p{{M}}*)(?={_SPACED})")
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 
 _FUNCTION_WORDS = """
     a an the this that these those some any each every all both such other another
@@ -21,9 +33,20 @@ _FUNCTION_WORDS = """
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 
 
+def folded(text: str) -> str:
+    """Return the text in one letter case and one Unicode form, without soft hyphens and other invisible characters."""
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
+
+
 def words(text: str) -> list[str]:
-    """Split a text into lower-case words. In Chinese, Japanese and Korean, each character counts as a word."""
-    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
+    """Split a text into lower-case words. In Chinese, Japanese and Korean, each character counts as a word.
+
+    In an alphabet without spaces, such as Thai, each two neighbouring characters do, as any text has most single ones.
+    """
+    found: list[str] = []
+    for run, unit in _RUN_OR_UNIT.findall(folded(text)):
+        found += map("".join, pairwise(_UNIT.findall(run))) if run else [unit]
+    return found
 
 
 def distinctive_words(answer: str, question: str) -> list[str]:
@@ -34,12 +57,16 @@ def distinctive_words(answer: str, question: str) -> list[str]:
 
 def recall(wanted: list[str], reply: str) -> float:
     """ROUGE-1 recall from 0 to 100, without stemming."""
-    return 100 * (Counter(wanted) & Counter(words(reply))).total() / len(wanted)
+    # A Thai word of one character is among the reply's units, and not among its pairs.
+    said: Counter[str] = Counter(words(reply)) | Counter(_UNIT.findall(folded(reply)))
+    return 100 * (Counter(wanted) & said).total() / len(wanted)
 
 
-def find_phrase(phrase: str, text: str) -> list[int]:
-    """Where the phrase starts in the text, as whole words ("red" is not in "hundred") and across line breaks."""
-    before = rf"(?<!{_LETTER})" if re.match(_LETTER, phrase[0]) else ""
-    after = rf"(?!{_LETTER})" if re.match(_LETTER, phrase[-1]) else ""
-    body = r"\s+".join(map(re.escape, phrase.split()))
-    return [match.start() for match in re.finditer(f"{before}(?={body}{after})", text)]
+def find_phrase(phrase: str, text: str, *, ignore_case: bool = False) -> list[int]:
+    """Where the phrase starts in the text, as whole words ("red" is not in "hundred") and across line breaks.
+
+    In a script without spaces it may start and end at any character, but never between a letter and its marks.
+    """
+    pattern = r"\s+".join(map(regex.escape, phrase.split()))
+    matches = regex.finditer(pattern, text, regex.IGNORECASE if ignore_case else 0, overlapped=True)
+    return [match.start() for match in matches if not any(_INSIDE_A_UNIT.match(text, end) for end in match.span())]
