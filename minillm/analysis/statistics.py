@@ -1,6 +1,6 @@
 """How sure a figure is: seeded bootstrap intervals."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from minillm.errors import MinillmError
 
 N_RESAMPLES = 2000
+LEVEL = 0.95
+Floats = NDArray[np.float64]
 
 
 class Interval(NamedTuple):
@@ -21,7 +23,7 @@ class Interval(NamedTuple):
 
 
 def bootstrap(
-    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0, level: float = 0.95
+    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0, level: float = LEVEL
 ) -> Interval:
     """The mean of `values` [observation, ...], with its interval. For a paired test, pass the differences.
 
@@ -29,20 +31,50 @@ def bootstrap(
     """
     observed = np.asarray(values, dtype=np.float64)
     means = resampled_means(observed, clusters, seed=seed)
-    mean = observed.mean(0)
-    tail = (1 - level) / 2
-    # A percentile interval of few units is too narrow (of three, "95%" covers 75%), so it is widened as Student's is.
-    n = max(_units(len(observed), clusters).max() + 1, 2)
-    widening = np.sqrt(n / (n - 1)) * _student_quantile(level, n - 1) / NormalDist().inv_cdf(1 - tail)
-    ends = mean + widening * (np.quantile(means, [tail, 1 - tail], axis=0) - mean)
-    low, high = ends.clip(observed.min(0), observed.max(0))
-    return Interval(mean, low, high) if mean.ndim else Interval(float(mean), float(low), float(high))
+    limits = observed.min(0), observed.max(0)
+    return _widened(observed.mean(0), means, _units(len(observed), clusters).max() + 1, limits, level)
 
 
-def resampled_means(
-    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0
-) -> NDArray[np.float64]:
-    """The mean of each bootstrap resample, as [resample, ...], for a statistic that combines several means."""
+def bootstrap_of(
+    statistic: Callable[[Floats], float],
+    values: ArrayLike,
+    clusters: Sequence[Hashable] | None = None,
+    *,
+    limits: tuple[float, float],
+    seed: int = 0,
+) -> Interval:
+    """A statistic of the means of `values` [observation, ...], such as their harmonic mean, with its interval.
+
+    `limits` are the least and the most that the statistic can be. `clusters` are as in `bootstrap`.
+    """
+    observed = np.asarray(values, dtype=np.float64)
+    resampled = [statistic(means) for means in resampled_means(observed, clusters, seed=seed)]
+    return _widened(statistic(observed.mean(0)), resampled, _units(len(observed), clusters).max() + 1, limits)
+
+
+def auroc(values: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> Interval | None:
+    """The chance that a true case has a higher value than a false one, ties counting half. None without both.
+
+    The two kinds of case are resampled apart, and the interval is widened for the rarer one.
+    """
+    scores = np.asarray(values, dtype=np.float64)
+    is_true = np.asarray(labels, dtype=bool)
+    true = scores[is_true]
+    false = scores[~is_true]
+    rng = np.random.default_rng(seed)
+    if not true.size or not false.size:
+        return None
+
+    def area(higher: Floats, lower: Floats) -> float:
+        lower = np.sort(lower)
+        return float((lower.searchsorted(higher, "left") + lower.searchsorted(higher, "right")).mean() / 2 / lower.size)
+
+    areas = [area(rng.choice(true, true.size), rng.choice(false, false.size)) for _ in range(N_RESAMPLES)]
+    return _widened(area(true, false), areas, min(true.size, false.size), (0, 1))
+
+
+def resampled_means(values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0) -> Floats:
+    """The mean of each bootstrap resample, as [resample, ...]."""
     observed = np.asarray(values, dtype=np.float64)
     if not observed.size:
         raise MinillmError("an interval needs at least one observation")
@@ -55,22 +87,20 @@ def resampled_means(
     return np.reshape([counts @ sums / (counts @ sizes) for counts in draws], (-1, *observed.shape[1:]))
 
 
-def auroc(values: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> Interval | None:
-    """The chance that a true case has a higher value than a false one, ties counting half. None without both."""
-    scores = np.asarray(values, dtype=np.float64)
-    is_true = np.asarray(labels, dtype=bool)
-    true = scores[is_true]
-    false = scores[~is_true]
-    rng = np.random.default_rng(seed)
-    if not true.size or not false.size:
-        return None
+def _widened(
+    estimate: ArrayLike, resampled: ArrayLike, n_units: int, limits: tuple[ArrayLike, ArrayLike], level: float = LEVEL
+) -> Interval:
+    """Return an estimate with the percentile interval of its resamples, widened as Student's interval is.
 
-    def area(higher: NDArray[np.float64], lower: NDArray[np.float64]) -> float:
-        lower = np.sort(lower)
-        return float((lower.searchsorted(higher, "left") + lower.searchsorted(higher, "right")).mean() / 2 / lower.size)
-
-    areas = [area(rng.choice(true, true.size), rng.choice(false, false.size)) for _ in range(N_RESAMPLES)]
-    return Interval(area(true, false), *np.quantile(areas, [0.025, 0.975]).tolist())
+    Without that, an interval of few units is too narrow: of three, "95%" covers 75%.
+    """
+    centre = np.asarray(estimate, dtype=np.float64)
+    tail = (1 - level) / 2
+    n = max(n_units, 2)
+    widening = np.sqrt(n / (n - 1)) * _student_quantile(level, n - 1) / NormalDist().inv_cdf(1 - tail)
+    percentiles = np.quantile(np.asarray(resampled, dtype=np.float64), [tail, 1 - tail], axis=0)
+    low, high = (centre + widening * (percentiles - centre)).clip(*limits)
+    return Interval(centre, low, high) if centre.ndim else Interval(float(centre), float(low), float(high))
 
 
 def _units(count: int, clusters: Sequence[Hashable] | None) -> NDArray[np.int64]:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from minillm import MinillmError
-from minillm.analysis.statistics import bootstrap
+from minillm.analysis.statistics import auroc, bootstrap, bootstrap_of
 
 
 def coverage(interval):
@@ -29,3 +29,17 @@ def test_the_edges():
     assert bootstrap([True, False]) == (0.5, 0, 1)
     with pytest.raises(MinillmError, match="at least one"):
         bootstrap([])
+
+
+def test_a_statistic_of_means_gets_the_interval_that_a_mean_gets():
+    values, clusters = np.random.default_rng(0).normal(size=(12, 2)), list("abcd") * 3
+    found = bootstrap_of(lambda means: means[0] - means[1], values, clusters, limits=(-9, 9), seed=3)
+    assert found == pytest.approx(bootstrap(values[:, 0] - values[:, 1], clusters, seed=3))
+    assert bootstrap_of(min, [[0, 1], [1, 1]], limits=(0, 1)) == (0.5, 0, 1)
+
+
+def test_an_auroc_with_few_cases_of_one_kind_covers_chance(monkeypatch):
+    monkeypatch.setattr("minillm.analysis.statistics.N_RESAMPLES", 200)
+    rng, labels = np.random.default_rng(0), [True] * 4 + [False] * 30
+    areas = [auroc(rng.normal(size=34), labels) for _ in range(150)]
+    assert np.mean([area.low <= 0.5 <= area.high for area in areas]) > 0.9

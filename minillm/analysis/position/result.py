@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from minillm.analysis.position.task import Item, Position
 from minillm.analysis.results import Result, Rows, Run
-from minillm.analysis.statistics import Interval, bootstrap, resampled_means
+from minillm.analysis.statistics import Interval, bootstrap, bootstrap_of
 
 Floats = NDArray[np.float64]
 
@@ -111,10 +111,11 @@ class Study(Result):
         """The change in `gap` that a method brings, against the plain run on the same items."""
         both = np.stack([self.table("plain"), self.table(method)], 1)
         clusters = [item.name for item in self.items]
-        means = resampled_means(both, clusters, seed=self.run["settings"]["seed"])  # [resample, method, position]
-        gaps = np.ptp(means, axis=2)
-        low, high = np.quantile(gaps[:, 1] - gaps[:, 0], [0.025, 0.975]).tolist()
-        return Interval(self.gap(method) - self.gap(), low, high)
+
+        def change(means: Floats) -> float:  # [method, position]
+            return float(np.ptp(means[1]) - np.ptp(means[0]))
+
+        return bootstrap_of(change, both, clusters, limits=(-100, 100), seed=self.run["settings"]["seed"])
 
     def measures(self, method: str) -> dict[str, list[float]]:
         """The means of the other measures, by position."""
