@@ -1,16 +1,11 @@
-"""Questions with their answers and passages, and whether a reply is right."""
+"""Questions with their answers and passages."""
 
-import re
-import string
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from minillm.analysis.answers import normalised
 from minillm.analysis.records import FileRecord, read_records
-from minillm.analysis.words import find_phrase
-
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class Document(NamedTuple):
@@ -38,24 +33,6 @@ class Question(NamedTuple):
 def read_questions(path: str | Path) -> list[Question]:
     """Records with `question` and `answers` or `answer`. Passages come as Lost in the Middle's `ctxs`, or `passage`."""
     return list(map(_question, read_records(Path(path).expanduser(), ("question",))))
-
-
-@lru_cache(maxsize=1 << 16)  # A passage is tested against many questions.
-def normalised(text: str) -> str:
-    """Return the text as answers are compared: in lower case, without punctuation, articles or extra spaces."""
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split())
-
-
-def holds_answer(text: str, answers: Sequence[str], whole_words: bool = False) -> bool:
-    """True if the text contains one of the answers. The published measure matches inside words: "no" is in "not"."""
-    text = normalised(text)
-    wanted = filter(None, map(normalised, answers))
-    return any(find_phrase(answer, text) if whole_words else answer in text for answer in wanted)
-
-
-def first_line(reply: str) -> str:
-    """Return the first line of a reply that is not blank."""
-    return reply.strip().partition("\n")[0]
 
 
 def _question(record: FileRecord) -> Question:

@@ -6,7 +6,8 @@ import torch
 import minillm
 from minillm import Conversation, MinillmError, Sampling
 from minillm.analysis import rollout
-from minillm.analysis.questions import Question, holds_answer
+from minillm.analysis.answers import holds_answer
+from minillm.analysis.questions import Question
 from minillm.analysis.rollout.explaining import WHY, metrics_of
 from minillm.analysis.statistics import auroc
 from tests.analysis.test_rollout import attentions, dense

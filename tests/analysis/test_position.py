@@ -9,6 +9,7 @@ import torch
 import minillm
 from minillm import MinillmError, Watch
 from minillm.analysis import position
+from minillm.analysis.answers import holds_answer
 from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.position import METHODS, TASKS
 from minillm.analysis.position.prompts import write
@@ -16,7 +17,7 @@ from minillm.analysis.position.relevance import calibrate
 from minillm.analysis.position.studying import build_items
 from minillm.analysis.position.task import Case, Item, Style, Task, placed
 from minillm.analysis.position.tasks.qa import case_of
-from minillm.analysis.questions import Document, holds_answer
+from minillm.analysis.questions import Document
 from minillm.analysis.retrieval import HeadScores
 from minillm.analysis.sweep import Sweep
 from minillm.decoding import passes

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from minillm.analysis.answers import first_line
 from minillm.analysis.position.prompts import CasePrompt, write
 from minillm.analysis.position.relevance import Calibration, best_first, calibrate, head_relevance
 from minillm.analysis.position.task import Case, Style
-from minillm.analysis.questions import Document, first_line
+from minillm.analysis.questions import Document
 from minillm.analysis.retrieval import HeadScores, quick_heads
 from minillm.analysis.sweep import Sweep
 from minillm.decoding import Generation, Sampling

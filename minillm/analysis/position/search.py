@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from minillm.analysis.questions import Document, Question, holds_answer
+from minillm.analysis.answers import holds_answer
+from minillm.analysis.questions import Document, Question
 from minillm.analysis.words import words
 
 # BM25's usual constants

@@ -9,11 +9,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from minillm.analysis.answers import holds_answer
 from minillm.analysis.keywords import takes
 from minillm.analysis.options.position import DatasetArguments, DatasetOptions
 from minillm.analysis.position.search import Passages, distracting
 from minillm.analysis.progress import reporting
-from minillm.analysis.questions import Document, Question, holds_answer, read_questions
+from minillm.analysis.questions import Document, Question, read_questions
 from minillm.analysis.results import FORMAT_VERSION, claim, digest_of, replacing, write_json
 from minillm.analysis.stored import StoredResult, load_result
 from minillm.errors import MinillmError

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from minillm.analysis.answers import holds_answer
 from minillm.analysis.options.rollout import ExplainArguments, ExplainOptions, ExplainQuestionsArguments
-from minillm.analysis.questions import Question, holds_answer, read_questions
+from minillm.analysis.questions import Question, read_questions
 from minillm.analysis.requests import TEMPLATE_VARIABLES
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.rollout.recording import Recording

@@ -8,10 +8,11 @@ from itertools import count, cycle, islice, product
 from pathlib import Path
 from typing import NamedTuple
 
+from minillm.analysis.answers import normalised
 from minillm.analysis.position.task import FRAME_TOKENS, Case, Item, ItemSource, Position, Style, Task
 from minillm.analysis.position.tasks.puzzles import PUZZLES, Puzzle, paragraph
 from minillm.analysis.prose import paragraphs
-from minillm.analysis.questions import Document, normalised
+from minillm.analysis.questions import Document
 from minillm.analysis.records import FileRecord, read_records
 
 USUAL_ITEMS = 6

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from minillm.analysis.answers import first_line
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
-from minillm.analysis.questions import Document, first_line
+from minillm.analysis.questions import Document
 from minillm.analysis.records import read_records
 
 USUAL_ITEMS = 40

@@ -4,11 +4,12 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from minillm.analysis.answers import first_line, holds_answer
 from minillm.analysis.options.position import ANSWER_TOKENS
 from minillm.analysis.position.search import Passages
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.prose import invented_name, paragraphs
-from minillm.analysis.questions import Document, Question, first_line, holds_answer, read_questions
+from minillm.analysis.questions import Document, Question, read_questions
 
 USUAL_ITEMS = 30
 USUAL_DOCUMENTS = 10
