@@ -7,7 +7,7 @@ import torch
 import minillm
 from minillm import MinillmError, Sampling
 from minillm.analysis import rome
-from minillm.analysis.facts import Fact, read_facts
+from minillm.analysis.facts import Fact, Neighbour, read_facts
 from minillm.analysis.rome import Edit, Settings, editor, evaluation, statistics
 from minillm.analysis.rome import editing as editing_module
 from minillm.analysis.rome.contexts import contexts, essence
@@ -184,6 +184,9 @@ def test_scores_compare_mean_log_probabilities(loaded, editable):
     gaps = [100 * (probability(p, "new") - probability(p, "older")) for p in ("Ada is", "So Ada was", "Bo is", "Jo is")]
     wins = 100 * (gaps[0] > 0), 100 * (gaps[1] > 0), 50 * sum(gap < 0 for gap in gaps[2:])
     assert evaluation.score(*loaded, fact) == pytest.approx((*wins, gaps[0], gaps[1], -sum(gaps[2:]) / 2), abs=1e-4)
+    own = replace(fact, neighbours=(Neighbour("Bo is", "tall"), "Jo is"))
+    own_gap = 100 * (probability("Bo is", "tall") - probability("Bo is", "new"))
+    assert evaluation.score(*loaded, own).neighbourhood_margin == pytest.approx((own_gap - gaps[3]) / 2, abs=1e-4)
     assert evaluation.fluency("a a a a a") == 0
     assert evaluation.fluency("a b c d e") == pytest.approx(100 * (2 + 2 * 1.5849625) / 3)
 

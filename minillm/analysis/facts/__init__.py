@@ -1,7 +1,7 @@
 """What tracing and editing share: facts, their tokens, and how likely a model finds them."""
 
 from minillm.analysis.facts.cloze import MAX_TOKENS, Cloze, encode, encode_whole, start_id
-from minillm.analysis.facts.fact import Fact
+from minillm.analysis.facts.fact import Fact, Neighbour
 from minillm.analysis.facts.files import read_facts
 from minillm.analysis.facts.likelihood import Likelihood, likelihoods
 
@@ -10,6 +10,7 @@ __all__ = [
     "Cloze",
     "Fact",
     "Likelihood",
+    "Neighbour",
     "encode",
     "encode_whole",
     "likelihoods",

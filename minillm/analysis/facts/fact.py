@@ -1,13 +1,20 @@
 """A fact as text: a prompt, the subject's place in it, and what should follow."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from minillm.analysis.words import find_phrase
 from minillm.errors import MinillmError
 
 SLOT = "{}"
 MAX_CHARACTERS = 10_000
+
+
+class Neighbour(NamedTuple):
+    """A prompt that an edit should leave alone, with its own right answer, as zsRE and KnowEdit give them."""
+
+    prompt: str
+    answer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -21,8 +28,8 @@ class Fact:
     # The rest serves only to score an edit.
     original: str | None = None  # the answer that the target replaces
     paraphrases: tuple[str, ...] = ()
-    neighbours: tuple[str, ...] = ()  # prompts about other subjects, whose answer should stay
-    neighbours_answer: str | None = None  # where it is not `original`
+    neighbours: tuple[str | Neighbour, ...] = ()  # prompts whose answers should stay
+    neighbours_answer: str | None = None  # of those that have none of their own, where it is not `original`
     generation_prompts: tuple[str, ...] = ()
     relation: str | None = None  # a name that differently worded prompts share
 
@@ -56,6 +63,13 @@ class Fact:
     @property
     def prompt(self) -> str:
         return self.before + self.subject + self.after
+
+    @property
+    def answered_neighbours(self) -> list[Neighbour]:
+        """Each neighbour with its own answer, or else with the one that they share, as in CounterFact."""
+        shared = self.neighbours_answer or self.original
+        given = (Neighbour(each) if isinstance(each, str) else each for each in self.neighbours)
+        return [Neighbour(prompt, answer or shared) for prompt, answer in given]
 
     def reworded(self, prompt: str) -> "Fact":
         """Return the same fact with another prompt. If that prompt does not name the subject, the subject is empty."""

@@ -46,23 +46,23 @@ class Writing(NamedTuple):
 def score(model: Transformer, tokenizer: Tokenizer, fact: Fact) -> Scores:
     """Compare the probabilities of the new and the original answer, on each kind of prompt that the fact has."""
     start = start_id(model, tokenizer)
-    kept = fact.neighbours_answer or fact.original
+    neighbours = [(Fact(prompt, "", ""), answer, fact.target) for prompt, answer in fact.answered_neighbours if answer]
     groups = [
-        ([fact], fact.target, fact.original),
-        ([fact.reworded(prompt) for prompt in fact.paraphrases], fact.target, fact.original),
-        ([Fact(prompt, "", "") for prompt in fact.neighbours if kept], kept, fact.target),
+        [(fact, fact.target, fact.original)],
+        [(fact.reworded(prompt), fact.target, fact.original) for prompt in fact.paraphrases],
+        neighbours,
     ]
     clozes = [
         encode(tokenizer, replace(prompt, target=answer), start)
-        for prompts, *answers in groups
-        for prompt in prompts
+        for group in groups
+        for prompt, *answers in group
         for answer in filter(None, answers)
     ]
     found = iter(likelihoods(model, clozes))
     successes: list[float | None] = []
     margins: list[float | None] = []
-    for prompts, _, rival in groups:
-        pairs = [(next(found), next(found) if rival else None) for _ in prompts]
+    for group in groups:
+        pairs = [(next(found), next(found) if rival else None) for _, _, rival in group]
         wins = [wanted.per_token > other.per_token if other else wanted.is_greedy for wanted, other in pairs]
         gaps = [math.exp(wanted.per_token) - (math.exp(other.per_token) if other else 0) for wanted, other in pairs]
         successes.append(100 * fmean(wins) if pairs else None)
