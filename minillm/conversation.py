@@ -90,7 +90,7 @@ class Conversation:
         reply = ""
         parts = self._generate(self._turn_for(text))
         try:
-            for part in filter(None, parts if self.tokenizer.has_chat_template else self._until_next_turn(parts)):
+            for part in filter(None, self._until_next_turn(parts) if self._ending.goes_by_text else parts):
                 reply += part
                 yield part
         finally:
@@ -136,7 +136,7 @@ class Conversation:
         return replace(self.sampling, seed=random.Random(f"{seed}/{self._n_replies}").getrandbits(63))
 
     def _until_next_turn(self, parts: Iterable[str]) -> Iterator[str]:
-        """Hold back any text that may turn out to begin another turn, as a model with no template writes."""
+        """Hold back any text that may turn out to begin another turn, where only text marks that."""
         text, n_shown = "", 0
         for part in parts:
             text += part

@@ -9,7 +9,7 @@ from minillm.text import PLAIN_STOPS, Tokenizer
 
 
 class Ending:
-    """A reply ends with the model's turn: at an end token or, with no chat template, where it invents the next turn.
+    """A reply ends with the model's turn: at an end token, at the template's marker, or where it invents a turn.
 
     Call `generate(model, prompt, **ending.keywords)`, and read the result with `text`.
 
@@ -27,20 +27,26 @@ class Ending:
     ) -> None:
         self.tokenizer = tokenizer
         self.one_line = one_line
-        # A one-line reply ends at any line break, so it may open with "Answer:" on a new line.
-        self.stop_strings = () if tokenizer.has_chat_template or one_line else stop_strings
+        turn_end = tokenizer.turn_end()
+        if tokenizer.has_chat_template:
+            stop_strings = [turn_end.text] if turn_end.text else []
+        elif one_line:  # Such a reply ends at any line break, so it may open with "Answer:" on a new line.
+            stop_strings = []
+        self.stop_strings = tuple(stop_strings)
+        self.goes_by_text = one_line or bool(stop_strings)
         # Some checkpoints list the end of a document but not the end of a turn.
-        self.end_ids = [token for token in (*end_ids_of(model), tokenizer.end_id) if token is not None]
+        end_ids = dict.fromkeys([*end_ids_of(model), tokenizer.end_id, turn_end.token])
+        self.end_ids = [token for token in end_ids if token is not None]
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The keywords that make `generate` and its kin end a reply by this rule."""
-        return {"end_ids": self.end_ids, "stop": self.stop}
+        # A `stop` is the caller's code, after which each step must check that the model is unchanged.
+        return {"end_ids": self.end_ids} | ({"stop": self.stop} if self.goes_by_text else {})
 
     def stop(self, reply_ids: Sequence[int]) -> bool:
         """True once the text has run past its end."""
-        goes_by_text = self.one_line or self.stop_strings
-        return bool(goes_by_text) and self.end_in(self.tokenizer.decode(reply_ids, skip_special=True)) is not None
+        return self.goes_by_text and self.end_in(self.tokenizer.decode(reply_ids, skip_special=True)) is not None
 
     def end_in(self, text: str) -> int | None:
         """Return the index of the character at which a reply's text ends, or None if all of it belongs."""
@@ -51,6 +57,8 @@ class Ending:
 
     def text(self, reply_ids: Sequence[int]) -> str:
         """Return the reply up to its end, without control tokens and without the space around it."""
+        if len(reply_ids) and reply_ids[-1] in self.end_ids:  # A turn's end is not always flagged as special.
+            reply_ids = reply_ids[:-1]
         text = self.tokenizer.decode(reply_ids, skip_special=True)
         return text[: self.end_in(text)].strip()
 
@@ -65,5 +73,5 @@ class Ending:
         """Return as much of an unfinished reply as is sure to belong to it."""
         if (end := self.end_in(text)) is not None:
             return text[:end]
-        before, line_break, last_line = text.rpartition("\n")
-        return before if any(string.startswith(line_break + last_line) for string in self.stop_strings) else text
+        openings = (string[:length] for string in self.stop_strings for length in range(1, len(string)))
+        return text.removesuffix(max(filter(text.endswith, openings), key=len, default=""))

@@ -32,7 +32,7 @@ def scripted(loaded, tmp_path, monkeypatch):
         tokenizer = Tokenizer.from_folder(tmp_path)
         tokens = tokenizer.encode(reply)
 
-        def stream(*_, stop, **__):
+        def stream(*_, stop=lambda _: False, **__):
             for count, token in enumerate(tokens, 1):
                 finish = "stop" if stop(tokens[:count]) else None
                 yield Step(token, None, finish, 0.0)

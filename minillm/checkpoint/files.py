@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -19,15 +20,16 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_QUANTISED = re.compile(r"\.(qweight|weight_packed|weight_scale\w*|weight\.absmax|SCB|scales)$")
 _CHUNK_BYTES = 2 << 20
 
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
     """Raise if these files are of a format that minillm does not load, and say which format it is."""
+    if WEIGHTS in files or INDEX in files:
+        return  # The tensors then tell. A quantiser's settings may be left over beside float weights.
     if {"hf_quant_config.json", "quantize_config.json", "quant_config.json"} & set(files):
         raise MinillmError(f"{name} is quantised; use the unquantised model")
-    if WEIGHTS in files or INDEX in files:
-        return
     suffixes = {Path(file).suffix for file in files}
     if "adapter_config.json" in files:
         raise MinillmError(f"{name} holds only an adapter: merge it into its base model and save that")
@@ -53,6 +55,8 @@ def weight_files(folder: Path, files: Collection[str]) -> dict[str, set[str] | N
         path = PureWindowsPath(str(shard))
         if path.anchor or ".." in path.parts or path.suffix != ".safetensors" or not str(shard).isprintable():
             raise index.error(f"the shard {shard!r} is not a safetensors file inside the folder")
+        if _QUANTISED.search(tensor):  # Unlike the shards' headers, the index tells before a long download.
+            raise index.error(f"this checkpoint is quantised (it has {tensor!r}); use the unquantised model")
         shards.setdefault(shard, set()).add(tensor)
     if not shards:
         raise index.error("weight_map names no tensors")

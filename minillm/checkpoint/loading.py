@@ -12,6 +12,7 @@ from torch import nn
 
 from minillm.checkpoint import layout
 from minillm.checkpoint.config import read_config, read_generation_defaults
+from minillm.checkpoint.extras import without_extras
 from minillm.checkpoint.families import FAMILIES
 from minillm.checkpoint.files import Stored, refuse_other_formats, stored_tensors
 from minillm.checkpoint.find import find
@@ -48,6 +49,7 @@ def load(
     """
     checkpoint = _Checkpoint(name, dtype, device, revision, rope_scaling, tokenizer=True)
     tokenizer = load_tokenizer(checkpoint.source.folder)  # before the weights, so that it fails early
+    _add_turn_end(checkpoint.model, tokenizer)
     return checkpoint.read(), tokenizer
 
 
@@ -92,7 +94,10 @@ class _Checkpoint:
         files = {each.name for each in folder.iterdir()}
         refuse_other_formats(str(name), files)
         config = read_config(folder, rope_scaling)
-        self.stored = layout.weights_by_name(stored_tensors(folder, files), FAMILIES[config.family])
+        stored = layout.weights_by_name(stored_tensors(folder, files), FAMILIES[config.family])
+        with torch.device("meta"):
+            untied = Transformer(replace(config, tied_embeddings=False))
+        self.stored = without_extras(untied, stored, str(name))
         for key, tensor in self.stored.items():
             if tensor.dtype is None:
                 raise MinillmError(f"{name} is quantised ({key!r} is {tensor.code}); use the unquantised model")
@@ -133,6 +138,15 @@ class _Checkpoint:
         with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as threads:
             list(threads.map(lambda key: self.stored[key].read_into(views[key]), keys))
         return model
+
+
+def _add_turn_end(model: Transformer, tokenizer: Tokenizer) -> None:
+    """Make the token with which the chat template closes a reply an end token, since some configs do not list it."""
+    listed = model.generation_defaults.get("eos_token_id")
+    end_ids = [] if listed is None else [listed] if isinstance(listed, int) else listed
+    closing = tokenizer.turn_end().token
+    if closing is not None and closing not in end_ids:
+        model.generation_defaults["eos_token_id"] = [*end_ids, closing]
 
 
 def _stored_dtype(stored: dict[str, Stored]) -> torch.dtype:

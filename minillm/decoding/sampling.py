@@ -16,17 +16,18 @@ from minillm.model import Transformer
 from minillm.model.arguments import whole_number, whole_numbers
 from minillm_kernels.devices import is_gpu
 
-log = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # transformers' own
-# Keys of generation_config.json that change a reply in transformers and not here, unless they have this value or null.
+# Keys of generation_config.json that change a reply in transformers and not here, unless they have this value or none.
+NOT_APPLIED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 NOT_APPLIED = {
-    **dict.fromkeys(["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "encoder_repetition_penalty", "guidance_scale"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "top_h"]),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
-    **dict.fromkeys(["stop_strings", "watermarking_config"]),
+    **dict.fromkeys(["stop_strings", "watermarking_config", "dola_layers", "force_words_ids"]),
+    "penalty_alpha": 0,
 }
 
 
@@ -71,15 +72,29 @@ class Sampling:
 
     @classmethod
     def of(cls, model: Transformer, **overrides: Any) -> "Sampling":
-        """Return the checkpoint's settings with overrides. An override that only sampling uses turns sampling on."""
-        stored = {key: value for key, value in model.generation_defaults.items() if value is not None}
-        _warn_once(tuple(key for key, neutral in NOT_APPLIED.items() if stored.get(key, neutral) != neutral))
+        """Return the checkpoint's settings with overrides. An override that only sampling uses turns sampling on.
+
+        A stored value that is not read may be anything. One that minillm does not implement is refused, unless the
+        overrides choose how to sample.
+        """
+        stored = {key: value for key, value in model.generation_defaults.items() if value not in (None, [], {})}
         given = {key: value for key, value in overrides.items() if value is not None}
-        settings = {
-            key: stored.get(key, usual) for key, usual in (SAMPLING_DEFAULTS | {"repetition_penalty": 1}).items()
-        }
-        if not stored.get("do_sample") and not given.keys() & SAMPLING_DEFAULTS:
-            settings["temperature"] = 0.0
+        is_chosen = bool(given.keys() & SAMPLING_DEFAULTS)
+        settings: dict[str, Any] = SAMPLING_DEFAULTS | {"repetition_penalty": 1}
+        if not stored.get("do_sample") and not is_chosen:
+            given["temperature"] = 0.0
+        is_greedy = given.get("temperature", stored.get("temperature")) == 0
+        _check_applied(stored, is_greedy, is_chosen)
+
+        for key in sorted(settings.keys() & stored.keys() - given.keys()):
+            try:
+                settings[key] = getattr(cls(**{key: stored[key]}), key)
+            except MinillmError as error:
+                if _means_off(key, stored[key]):
+                    settings[key] = getattr(cls(), key)
+                elif key not in SAMPLING_DEFAULTS or not is_greedy:
+                    raise MinillmError(f"in the checkpoint's generation config, {error}: override it") from None
+                _warn_once(f"The checkpoint's generation config sets {key} to {stored[key]!r}, which is ignored.")
         return cls(**settings | given)
 
     @property
@@ -141,7 +156,20 @@ def end_ids_of(model: Transformer) -> Collection[int]:
     return [] if stored is None else [stored] if isinstance(stored, int) else list(stored)
 
 
-@cache
-def _warn_once(keys: tuple[str, ...]) -> None:
+def _means_off(key: str, value: object) -> bool:
+    """vLLM turns top-k off with -1, and transformers skips a top-p above 1."""
+    return (key, value) == ("top_k", -1) or (key == "top_p" and isinstance(value, int | float) and value > 1)
+
+
+def _check_applied(stored: dict[str, Any], is_greedy: bool, is_chosen: bool) -> None:
+    """Refuse to call a reply the checkpoint's own if its generation config asks for something that minillm lacks."""
+    neutral = NOT_APPLIED | NOT_APPLIED_IN_SAMPLING
+    keys = [key for key in neutral if stored.get(key, neutral[key]) != neutral[key]]
+    used = [key for key in keys if key in NOT_APPLIED or not is_greedy]
+    if used and not is_chosen:
+        raise MinillmError(
+            f"the checkpoint's generation config sets {', '.join(used)}, which minillm does not implement: "
+            "give sampling settings of your own, such as `temperature=0`"
+        )
     if keys:
-        log.warning("The checkpoint's generation config sets %s, which minillm does not apply.", ", ".join(keys))
+        _warn_once(f"The checkpoint's generation config sets {', '.join(keys)}, which minillm does not apply.")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from typing import Any, ClassVar, NoReturn
@@ -60,6 +61,21 @@ def render(source: str, messages: Sequence[Message], variables: Mapping[str, Any
     if not last.get("content", "").strip():  # then any space here is the template's own
         return _render(source, messages[:-1], {**variables, "add_generation_prompt": True})
     return text.rstrip()
+
+
+def after_reply(source: str, variables: Mapping[str, Any]) -> str:
+    """Return what the template writes between a reply and the user's next words, or "" if it will not show that."""
+    messages = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": f"Hello{MARK}"},
+        {"role": "user", "content": f"{MARK}Hello"},
+    ]
+    for shown in (messages, messages[:2]):  # Some templates take one exchange only.
+        with suppress(MinillmError):
+            _, *after = _render(source, shown, variables).split(MARK)
+            if len(after) == len(shown) - 1:
+                return after[0]
+    return ""
 
 
 def _check_nothing_is_dropped(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The one tokenizer class, whatever files the checkpoint has."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import islice
@@ -13,7 +14,7 @@ from minillm.text.masking import Mask
 from minillm.text.pipeline import Pipeline
 from minillm.text.prompt import Prompt
 from minillm.text.streaming import StreamDecoder
-from minillm.text.template import PLAIN_TEMPLATE, Message, check_messages, render
+from minillm.text.template import PLAIN_TEMPLATE, Message, after_reply, check_messages, render
 from minillm.text.vocabulary import Tokens, Vocabulary, is_control
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,13 @@ class _Draft(NamedTuple):
     text: str
     masked: str  # the same, but only the control tokens that are meant as such can be read
     contents: list[str]
+
+
+class TurnEnd(NamedTuple):
+    """How a chat template closes a reply: with a control token, or else with plain text such as "\\n### Human:"."""
+
+    token: int | None = None
+    text: str | None = None
 
 
 class Tokenizer:
@@ -92,6 +100,16 @@ class Tokenizer:
             # A template writes the start token itself, or means to have none.
             prompts += self._encode(batch, start_token=not self.has_chat_template)
         return prompts
+
+    def turn_end(self) -> TurnEnd:
+        """Return what the chat template closes a reply with. That need not be the tokenizer's `end_id`."""
+        closing = after_reply(self.chat_template, self._settings.named) if self.chat_template else ""
+        for token in self._vocabulary.encode([closing])[0].ids:
+            if token in self._control_ids:
+                return TurnEnd(token=token)
+        # The marker may be plain text to this vocabulary, as ChatML's are to a model that was only fine-tuned on them.
+        marker = re.search(r"[\n ]?\S.*", closing)
+        return TurnEnd(text=marker[0].rstrip() if marker and any(map(str.isalpha, marker[0])) else None)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False, mid_text: bool = False) -> str:
         """Return the text of some tokens. Ids outside the vocabulary give nothing.

@@ -129,6 +129,45 @@ def test_wrong_tensors(folder, change, message):
         load_model(folder)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"v_head.summary.weight": torch.ones(1, 48), "v_head.summary.bias": torch.ones(1)},
+        {"score.weight": torch.ones(2, 48)},
+        {"medusa_head.0.linear.weight": torch.ones(48, 48)},
+        {"model.position_ids": torch.arange(9)},
+        {"model.layers.2.input_layernorm.weight": torch.ones(48)},
+        {"model.layers.0.self_attn.o_proj.bias": torch.zeros(48)},
+    ],
+    ids=min,
+)
+def test_what_has_no_part_in_the_logits_is_ignored_with_a_notice(folder, extra, caplog):
+    expected = digest(folder)
+    edit_weights(folder, lambda tensors: tensors | extra)
+    assert digest(folder) == expected
+    assert f"ignoring the tensor {min(extra).removeprefix('model.')!r}" in caplog.text
+    torch.testing.assert_close(
+        load_model(folder, device="cpu")(IDS), reference_model(folder)(IDS).logits, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["lm_head.bias", "model.embed_norm.weight", "model.layers.1.self_attn.q_norm.weight", "model.norm.bias"]
+)
+def test_what_betrays_another_computation_is_refused(folder, name):
+    edit_weights(folder, lambda tensors: tensors | {name: torch.ones(48)})
+    with pytest.raises(MinillmError, match=f"leftover tensor '{name.removeprefix('model.')}'"):
+        load_model(folder)
+
+
+def test_the_tensors_tell_whether_a_checkpoint_is_quantised(folder, sharded):
+    (sharded / "quantize_config.json").write_text("{}")
+    assert digest(sharded) == digest(folder)
+    (sharded / INDEX).write_text((sharded / INDEX).read_text().replace("q_proj.weight", "q_proj.qweight"))
+    with pytest.raises(MinillmError, match=r"is quantised .*qweight"):
+        load_model(sharded)
+
+
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
 def test_cut_weights(folder, kept):
     path = folder / "model.safetensors"
@@ -171,7 +210,7 @@ def test_shard_names_stay_in_the_folder(folder, sharded, shard):
         (["pytorch_model.bin"], r"only pickled \(\.bin"),
         (["model-q4.gguf"], "only GGUF"),
         (["adapter_config.json", "adapter_model.safetensors"], "only an adapter"),
-        (["hf_quant_config.json", "model.safetensors"], "is quantised"),
+        (["hf_quant_config.json", "model.pt"], "is quantised"),
     ],
 )
 def test_other_formats_are_refused_by_name(tmp_path, files, message):

@@ -54,10 +54,35 @@ def test_a_seed_fixes_the_reply(tiny):
 def test_defaults_come_from_the_checkpoint(tiny, monkeypatch, caplog):
     assert Sampling.of(tiny).is_argmax
     assert Sampling.of(tiny, top_p=0.5, seed=None) == Sampling(top_k=50, top_p=0.5)
-    stored = {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "num_beams": 1, "typical_p": 0.9}
+    stored = {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "num_beams": 1, "bad_words_ids": []}
     monkeypatch.setattr(tiny, "generation_defaults", stored)
     assert Sampling.of(tiny) == Sampling(temperature=0.7, top_k=50, repetition_penalty=1.1)
-    assert "sets typical_p, which" in caplog.text
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("stored", [{"top_k": -7}, {"top_k": "all"}, {"top_p": -1}, {"min_p": 3}, {"typical_p": 0.9}])
+def test_a_stored_value_counts_only_where_it_is_read(tiny, monkeypatch, caplog, stored):
+    (key,) = stored
+    monkeypatch.setattr(tiny, "generation_defaults", stored)
+    assert Sampling.of(tiny).is_argmax
+    assert f"sets {key}" in caplog.text
+    stored["do_sample"] = True
+    assert Sampling.of(tiny, temperature=0).is_argmax
+    with pytest.raises(MinillmError, match=f"generation config.*{key}"):
+        minillm.generate(tiny, PROMPT)
+
+
+def test_other_tools_ways_to_turn_a_filter_off(tiny, monkeypatch):
+    monkeypatch.setattr(tiny, "generation_defaults", {"do_sample": True, "top_k": -1, "top_p": 2})
+    assert Sampling.of(tiny) == Sampling(top_k=0, top_p=1)
+
+
+def test_a_setting_that_is_not_implemented_needs_settings_of_ones_own(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(tiny, "generation_defaults", {"no_repeat_ngram_size": 3})
+    with pytest.raises(MinillmError, match="sets no_repeat_ngram_size, which minillm does not implement"):
+        Sampling.of(tiny, seed=0)
+    assert Sampling.of(tiny, temperature=0).is_argmax
+    assert "sets no_repeat_ngram_size, which minillm does not apply" in caplog.text
 
 
 @pytest.mark.parametrize(
