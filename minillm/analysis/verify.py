@@ -23,7 +23,10 @@ from minillm.analysis.options.checkpoints import VerifyArguments
 from minillm.analysis.progress import reporting
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.checkpoint import load, placement
+from minillm.checkpoint.config import CONFIG
+from minillm.checkpoint.keys import QUANTISATION_KEYS
 from minillm.checkpoint.saving import config_json
+from minillm.checkpoint.settings import read_json
 from minillm.decoding import Sampling, generate, record
 from minillm.errors import MinillmError
 from minillm.model import Config, Transformer, Watch
@@ -115,7 +118,7 @@ def verify(options: VerifyArguments) -> Parity:
     folder = model.source.folder
     precision = model.dtype
     place = _reference_device(model)
-    config = None if options.rope_scaling is None else config_json(model)
+    config = _config_for_transformers(model, options.rope_scaling is not None)
     lengths = _lengths(model.config, options.length)
     run = describe_run("verify", model, {"lengths": lengths, "seed": options.seed})
 
@@ -134,6 +137,13 @@ def verify(options: VerifyArguments) -> Parity:
     for i, own in enumerate(ours):
         checks += _model_checks(own, exact[i], rounded[i] if rounded else None)
     return Parity(run, run["dtype"], transformers.__version__, checks)
+
+
+def _config_for_transformers(model: Transformer, is_rescaled: bool) -> dict[str, Any] | None:
+    """Return None if transformers can follow the checkpoint's own config.json."""
+    assert model.source
+    stored = read_json(model.source.folder / CONFIG)
+    return config_json(model) if is_rescaled or any(map(stored.get, QUANTISATION_KEYS)) else None
 
 
 def _lengths(config: Config, asked: int | None) -> list[int]:

@@ -1,18 +1,17 @@
 """From config.json to a Config and back, and the checkpoint's generation defaults."""
 
-import logging
+import re
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from minillm.checkpoint.families import FAMILIES, Family
+from minillm.checkpoint.files import INDEX
+from minillm.checkpoint.keys import GENERATION_KEYS, QUANTISATION_KEYS, check_keys
 from minillm.checkpoint.rope import RopeScaling, parse_rope, rope_as_json, with_scaling
 from minillm.checkpoint.settings import JsonFields, read_json
 from minillm.model import AttentionSpec, Config
 from minillm_kernels import Activation
-
-_warn_once = cache(logging.getLogger(__name__).warning)  # a Hub config is parsed before the download and after it
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -22,22 +21,34 @@ _ACTIVATIONS: dict[str, Activation] = {
     "swish": "silu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
     "gelu": "gelu",
+    "gelu_python": "gelu",
     "relu": "relu",
 }
-_ONLY_VALUES = {"rope_interleaved": False, "add_cross_attention": False, "is_encoder_decoder": False, "is_causal": True}
-_GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "typical_p", "no_repeat_ngram_size", "encoder_repetition_penalty", "bad_words_ids"),
-    *("num_beams", "min_length", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id"),
-    "forced_eos_token_id",
-)
+_QUANTISED_TENSOR = r"\.(qweight|scales|SCB|absmax|weight_packed|(weight|input)_scale\w*)$"
 _MAX_SIZE = 2**24  # with the limits on counts, no tensor's size overflows and a mistyped config fails quickly
 
 
 def read_config(folder: Path, rope_scaling: RopeScaling = None) -> Config:
     """Read a checkpoint's config.json. `rope_scaling` replaces the checkpoint's own."""
-    return parse_config(read_json(folder / CONFIG), rope_scaling, origin=str(folder / CONFIG))
+    given = JsonFields(read_json(folder / CONFIG), str(folder / CONFIG))
+    config = parse_config(given.values, rope_scaling, given.origin)
+    if any(map(given.values.get, QUANTISATION_KEYS)) and (folder / INDEX).exists():
+        # The index shows a quantiser's scales before any shard is downloaded.
+        names = JsonFields(read_json(folder / INDEX), str(folder / INDEX)).section("weight_map")
+        if scales := [name for name in names if re.search(_QUANTISED_TENSOR, name)]:
+            raise given.error(f"this checkpoint is quantised (it has {scales[0]!r}); use the unquantised model")
+    return config
+
+
+def note_leftover_quantisation(folder: Path) -> None:
+    """Give notice if the config speaks of quantisation. Call this once the weights have proved to be plain floats."""
+    given = JsonFields(read_json(folder / CONFIG), str(folder / CONFIG))
+    for key in filter(given.values.get, QUANTISATION_KEYS):
+        given.notice(f"{key} is ignored, as the weights are plain floats")
 
 
 def read_generation_defaults(folder: Path) -> dict[str, Any]:
@@ -45,7 +56,7 @@ def read_generation_defaults(folder: Path) -> dict[str, Any]:
     path = folder / (GENERATION_CONFIG if (folder / GENERATION_CONFIG).exists() else CONFIG)
     values = read_json(path)
     if path.name == CONFIG:
-        values = {key: values[key] for key in _GENERATION_KEYS if values.get(key) is not None}
+        values = {key: values[key] for key in GENERATION_KEYS if values.get(key) is not None}
     settings = JsonFields(values, str(path))
     end = values.get("eos_token_id")
     settings.flag("do_sample")
@@ -59,8 +70,9 @@ def parse_config(values: Mapping[str, Any], rope_scaling: RopeScaling = None, or
     given = JsonFields(values, origin)
     name = given.choice("model_type", FAMILIES)
     family = FAMILIES[name]
-    _refuse_unsupported(given)
-    settings = JsonFields({**family.defaults, **values}, origin)
+    check_keys(given, family)
+    renamed = {key: values[alias] for alias, key in family.aliases.items() if alias in given}
+    settings = JsonFields({**family.defaults, **values, **renamed}, origin)
     key = family.keys
 
     width = settings.count(key["width"], most=_MAX_SIZE)
@@ -99,17 +111,6 @@ def parse_config(values: Mapping[str, Any], rope_scaling: RopeScaling = None, or
     )
 
 
-def _refuse_unsupported(settings: JsonFields) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if settings.values.get(key):
-            raise settings.error(f"this checkpoint is quantised (it has {key}); use the unquantised model")
-    for key, only in _ONLY_VALUES.items():
-        if settings.flag(key, only) != only:
-            raise settings.error(f"{key}: {str(not only).lower()} is not supported")
-    if "transformers_weights" in settings:
-        raise settings.error("transformers_weights is not supported: name the file model.safetensors and drop the key")
-
-
 def _heads(settings: JsonFields, family: Family, width: int) -> dict[str, Any]:
     key = family.keys
     n_heads = settings.count(key["n_heads"], most=1024)
@@ -135,8 +136,6 @@ def _score_scales(settings: JsonFields, family: Family, n_layers: int, head_size
 
 def _windows(settings: JsonFields, family: Family, n_layers: int) -> tuple[int | None, ...]:
     if family.windows == "none":
-        if "sliding_window" in settings:
-            _warn_once(f"{settings.origin}: sliding_window is ignored, as this family has no windows.")
         return (None,) * n_layers
 
     upper = family.windows == "upper layers"

@@ -75,6 +75,11 @@ class Family:
     keys: Mapping[str, str]  # a field of Config -> its key in config.json
     defaults: Mapping[str, Any]  # for keys that config.json leaves out; a null there is not left out
     fixed: Mapping[str, Any] = field(default_factory=dict)  # fields of Config that the family itself decides
+    aliases: Mapping[str, str] = field(default_factory=dict)  # another name for a key, which wins -> that key
+    only_values: Mapping[str, Any] = field(default_factory=dict)  # a key -> the one value of it that is implemented
+    harmless: tuple[str, ...] = ()  # keys that real files have, and that change nothing
+    # True once every key that transformers' code reads for this family is named here. Until then others are refused.
+    ignores_other_keys: bool = False
     windows: Literal["none", "all layers", "upper layers"] = "none"
     layer_types: bool = False  # whether that key may choose the layers that have the window
     partial_rotary: bool = False
@@ -85,19 +90,36 @@ class Family:
     transposed: bool = False  # the matrices of a layer are stored [in, out]
     buffers: str = r"(layers\.\d+\.self_attn\.)?rotary_emb\.(original_)?inv_freq"  # stored, but no weights
 
+    @property
+    def read_keys(self) -> set[str]:
+        """The keys of config.json that go into the Config."""
+        keys = {*self.keys.values(), *self.defaults, *self.aliases}
+        if "rope_theta" in self.defaults:
+            keys |= {"rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings"}
+        if self.windows != "none":
+            keys.add("sliding_window")
+        if self.layer_types:
+            keys.add("layer_types")
+        return keys
+
 
 _LLAMA = {"hidden_act": "silu", "rope_theta": 1e4, "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 _QWEN = _LLAMA | {
     "max_position_embeddings": 32768,
     "num_key_value_heads": 32,
     "sliding_window": 4096,
+    "use_sliding_window": False,
     "max_window_layers": 28,
 }
 _MISTRAL = _LLAMA | {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 
 FAMILIES = {
     "llama": Family(
-        architecture="LlamaForCausalLM", keys=_KEYS | _ATTENTION_BIAS | {"mlp_bias": "mlp_bias"}, defaults=_LLAMA
+        architecture="LlamaForCausalLM",
+        keys=_KEYS | _ATTENTION_BIAS | {"mlp_bias": "mlp_bias"},
+        defaults=_LLAMA,
+        harmless=("is_llama_config",),
+        ignores_other_keys=True,
     ),
     "qwen2": Family(
         architecture="Qwen2ForCausalLM",
@@ -106,6 +128,7 @@ FAMILIES = {
         fixed={"qkv_bias": True},
         windows="upper layers",
         layer_types=True,
+        ignores_other_keys=True,
     ),
     "qwen3": Family(
         architecture="Qwen3ForCausalLM",
@@ -114,6 +137,7 @@ FAMILIES = {
         fixed={"qk_norm": True},
         windows="upper layers",
         layer_types=True,
+        ignores_other_keys=True,
     ),
     "mistral": Family(
         architecture="MistralForCausalLM",
@@ -121,13 +145,17 @@ FAMILIES = {
         defaults=_MISTRAL | {"sliding_window": 4096},
         layer_types=True,
         windows="all layers",
+        ignores_other_keys=True,
     ),
     "mixtral": Family(
         architecture="MixtralForCausalLM",
         keys=_KEYS | {"n_experts": "num_local_experts", "experts_per_token": "num_experts_per_tok"},
         defaults=_MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2},
         windows="all layers",
+        aliases={"num_experts": "num_local_experts"},
+        harmless=("router_aux_loss_coef", "router_jitter_noise"),
         layouts=(_MIXTRAL_NAMES, _STACKED_MIXTRAL_NAMES),
+        ignores_other_keys=True,
     ),
     "phi3": Family(
         architecture="Phi3ForCausalLM",
@@ -138,6 +166,7 @@ FAMILIES = {
         partial_rotary=True,
         rope_types=("default", "longrope"),
         layouts=(_PHI3_NAMES,),
+        ignores_other_keys=True,
     ),
     "gpt2": Family(
         architecture="GPT2LMHeadModel",
@@ -162,9 +191,21 @@ FAMILIES = {
             "scale_attn_by_inverse_layer_idx": False,
         },
         fixed={"norm": "layer", "qkv_bias": True, "out_bias": True, "mlp_bias": True, "gated_mlp": False},
+        aliases={
+            "hidden_size": "n_embd",
+            "max_position_embeddings": "n_positions",
+            "num_attention_heads": "n_head",
+            "num_hidden_layers": "n_layer",
+        },
+        only_values={"add_cross_attention": False},
+        harmless=(
+            *("n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_proj_to_labels", "summary_type"),
+            "summary_use_proj",
+        ),
         layouts=(_GPT2_NAMES,),
         prefix="transformer.",
         transposed=True,
         buffers=r"h\.\d+\.attn\.(bias|masked_bias)",
+        ignores_other_keys=True,
     ),
 }

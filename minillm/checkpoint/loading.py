@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from minillm.checkpoint import layout
-from minillm.checkpoint.config import read_config, read_generation_defaults
+from minillm.checkpoint.config import note_leftover_quantisation, read_config, read_generation_defaults
 from minillm.checkpoint.extras import without_extras
 from minillm.checkpoint.families import FAMILIES
 from minillm.checkpoint.files import Stored, refuse_other_formats, stored_tensors
@@ -112,6 +112,7 @@ class _Checkpoint:
         for key, view in layout.views(self.model, self.names).items():
             if (shape := self.stored[key].shape) != view.shape:
                 raise MinillmError(f"{name}: {key!r} has the shape {list(shape)}; its config needs {list(view.shape)}")
+        note_leftover_quantisation(folder)
 
     @torch.inference_mode(False)  # an inference tensor could not be edited, or take part in a gradient
     def read(self) -> Transformer:

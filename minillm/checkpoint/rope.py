@@ -40,11 +40,15 @@ def parse_rope(config: JsonFields, family: Family, head_size: int) -> tuple[Rope
     """Return the table and the context limit that it allows."""
     rope = _gather(config)
     kind = rope.choice("rope_type", _KEYS_BY_TYPE)
-    if unknown := sorted(set(rope.values) - {"rope_type", _TRAINED, *_KEPT_KEYS, *_KEYS_BY_TYPE[kind]}):
-        raise rope.error(f"{kind} RoPE has no setting {unknown[0]!r}")
+    if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
+        raise rope.error(f"this family has one RoPE for all its layers, and so no setting {nested[0]!r}")
+    rope.ignore(_unused_keys(rope))
     share = rope.number("partial_rotary_factor", 1.0, most=1)
     if share != 1 and not family.partial_rotary:
-        raise rope.error(f"partial_rotary_factor is not supported for {config.values['model_type']}")
+        if kind != "default":  # transformers then builds a narrow table, and fails to apply it.
+            raise rope.error(f"partial_rotary_factor is not supported for {config.values['model_type']}")
+        rope.ignore(["partial_rotary_factor"])
+        share = 1
     size = int(head_size * share)
     if size % 2 or size < 4:
         raise rope.error(f"RoPE needs an even number of dimensions, at least 4, not {size}")
@@ -82,6 +86,11 @@ def parse_rope(config: JsonFields, family: Family, head_size: int) -> tuple[Rope
     ), length
 
 
+def _unused_keys(rope: JsonFields) -> list[str]:
+    of_its_type = _KEYS_BY_TYPE.get(str(rope.values["rope_type"]), ())
+    return sorted(set(rope.values) - {"rope_type", _TRAINED, *_KEPT_KEYS, *of_its_type})
+
+
 def _yarn(rope: JsonFields, plain: dict[str, Any], factor: float, trained: int) -> YarnRope:
     def gain(scale: float) -> float:
         return 0.1 * scale * math.log(factor) + 1
@@ -104,12 +113,13 @@ def _gather(config: JsonFields) -> JsonFields:
     """Bring transformers 4's and 5's spellings into one dict, with `rope_type` set."""
     old = config.section("rope_scaling")
     new = config.section("rope_parameters")
+    values = {"rope_type": "default"} | {key: config.values[key] for key in _KEPT_KEYS if key in config}
+    values |= _typed(old or new)
     if old and new and old != new:
-        # transformers would drop rope_parameters whole, and with it theta.
-        raise config.error("has both rope_scaling and rope_parameters: merge the first into the second")
-    values = {key: config.values[key] for key in _KEPT_KEYS if key in config} | _typed(old or new)
-    if "factor" not in values or "rope_type" in values:
-        values.setdefault("rope_type", "default")
+        # transformers drops rope_parameters whole. Where the model's theta goes with it, nobody meant that.
+        if any(new[key] != values.get(key, 1) for key in _KEPT_KEYS if key in new):
+            raise config.error("has both rope_scaling and rope_parameters: merge the first into the second")
+        config.ignore(["rope_parameters"])
     return JsonFields(values, config.origin)
 
 
@@ -124,10 +134,14 @@ def _typed(section: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_scaling(config: JsonFields, scaling: str | Mapping[str, Any]) -> JsonFields:
     """Put another scaling in place of the checkpoint's own. Theta and the rotated share stay."""
-    own = _gather(config).values
+    gathered = _gather(config)
+    unused = _unused_keys(gathered)
+    own = {key: value for key, value in gathered.values.items() if key not in unused}
     new = _typed(_parse_scaling(scaling, own))
     rope = JsonFields({key: own[key] for key in _KEPT_KEYS if key in own} | new, "the RoPE scaling")
     kind = rope.choice("rope_type", _KEYS_BY_TYPE)
+    if unknown := _unused_keys(rope):  # Unlike a file's, these are typing mistakes.
+        raise rope.error(f"{kind} RoPE has no setting {unknown[0]!r}")
     if own.get("rope_type") not in ("default", kind):
         log.warning("The %s RoPE scaling replaces this checkpoint's own %s scaling.", kind, own.get("rope_type"))
 

@@ -15,6 +15,7 @@ from minillm.checkpoint import layout
 from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, config_as_json, parse_config
 from minillm.checkpoint.families import FAMILIES
 from minillm.checkpoint.files import INDEX, WEIGHTS
+from minillm.checkpoint.keys import QUANTISATION_KEYS
 from minillm.checkpoint.settings import read_json
 from minillm.errors import MinillmError, checks_keywords
 from minillm.model import Transformer
@@ -64,21 +65,26 @@ def config_json(model: Transformer) -> dict[str, Any]:
     family = FAMILIES.get(model.config.family)
     if family is None:
         raise MinillmError(f"{config.family!r} is not a family of checkpoints; minillm knows {', '.join(FAMILIES)}")
+    origin = str(model.source.folder / CONFIG) if model.source else CONFIG  # A notice is given once for each origin.
     if model.source:
         values = read_json(model.source.folder / CONFIG)
     else:
         values = {key: model.generation_defaults.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    if not model.source or replace(parse_config(values), tied_embeddings=config.tied_embeddings) != config:
+    if (
+        not model.source
+        or replace(parse_config(values, None, origin), tied_embeddings=config.tied_embeddings) != config
+    ):
         for key in ("rope_parameters", "original_max_position_embeddings", "layer_types"):
             values.pop(key, None)
         values |= config_as_json(config)
         kind = (values.get("rope_scaling") or {}).get("rope_type", "default")
         if family.rope_types and kind not in family.rope_types:
             raise MinillmError(f"transformers cannot open a {config.family} model with {kind} RoPE scaling")
-    values.pop("auto_map", None)  # it names code, which is not copied
+    for key in ("auto_map", *QUANTISATION_KEYS):  # No code is copied, and the weights are plain floats.
+        values.pop(key, None)
     dtype = str(model.dtype).removeprefix("torch.")
     values |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": config.tied_embeddings}
-    if parse_config(values) != config:
+    if parse_config(values, None, origin) != config:
         raise MinillmError(f"a {config.family} checkpoint cannot describe this model's config")
     return values
 

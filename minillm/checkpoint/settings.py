@@ -1,15 +1,19 @@
 """JSON settings, read with their types checked."""
 
 import json
+import logging
 import math
 import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from minillm.errors import MinillmError
 from minillm.text.files import read_text
+
+_warn_once = cache(logging.getLogger(__name__).warning)  # a Hub config is parsed before the download and after it
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,6 +47,15 @@ class JsonFields:
 
     def error(self, problem: str) -> MinillmError:
         return MinillmError(f"{self.origin}: {problem}")
+
+    def notice(self, text: str) -> None:
+        _warn_once(f"{self.origin}: {text}.")
+
+    def ignore(self, keys: Collection[str]) -> None:
+        """Give notice that these keys, if there are any, have no effect."""
+        if keys:
+            names = ", ".join(key if key.isidentifier() else reprlib.repr(key) for key in sorted(keys))
+            self.notice(f"{names} {'is' if len(keys) == 1 else 'are'} ignored, as in transformers")
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self._get(key, default)

@@ -30,7 +30,9 @@ def test_refusals(real_checkpoints):
     folders = list(real_checkpoints.glob("refuse-*"))
     assert folders
     for folder in folders:
-        with pytest.raises(MinillmError, match="is quantised" if "FP8" in folder.name else "moe' is not supported"):
+        # A quantization_config alone proves nothing, so such a folder is refused for its lack of weights.
+        cause = "is quantised|has no weights" if "FP8" in folder.name else "moe' is not supported"
+        with pytest.raises(MinillmError, match=cause):
             load_model(folder)
 
 
@@ -49,6 +51,12 @@ def test_sizes_and_rope_tables_are_those_of_transformers(supported):
             cos_and_sin = torch.cat(type(theirs.model.rotary_emb)(config)(torch.ones(1), positions[None]))
             expected = cos_and_sin.transpose(0, 1)[..., : rope.size // 2]
             torch.testing.assert_close(rope.cos_sin(positions, rope.table_for(length)), expected, atol=1e-6, rtol=0)
+
+
+def test_real_configs_get_no_notice(supported, caplog):
+    for folder in supported:
+        parse_config(json.loads((folder / "config.json").read_text()), origin=folder.name)
+    assert not caplog.text
 
 
 def test_configs_can_be_spelled_again(supported):
