@@ -13,6 +13,7 @@ import os
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
@@ -197,7 +198,9 @@ def _as_list(value: Any, item_kind: Any) -> list[Any]:
         return [_as_type(value, item_kind)]
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise _WrongType
-    return [_as_type(item, item_kind) for item in value]
+    items = copy(value) if isinstance(value, list) else []  # A list that was read from a file keeps its account.
+    items[:] = [_as_type(item, item_kind) for item in value]
+    return items
 
 
 def _type_name(kind: Any) -> str:

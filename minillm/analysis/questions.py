@@ -1,11 +1,16 @@
 """Questions with their answers and passages."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from minillm.analysis.answers import normalised
-from minillm.analysis.records import FileRecord, read_records
+from minillm.analysis.records import FileRecord, FromFile, Layout, Reader
+
+ANSWERS = ("answers", "answer")
+PASSAGE = ("passage", "context")
+PASSAGES = ("passages", "contexts")
 
 
 class Document(NamedTuple):
@@ -30,27 +35,84 @@ class Question(NamedTuple):
         return any(map(normalised, self.answers))
 
 
-def read_questions(path: str | Path) -> list[Question]:
-    """Records with `question` and `answers` or `answer`. Passages come as Lost in the Middle's `ctxs`, or `passage`."""
-    return list(map(_question, read_records(Path(path).expanduser(), ("question",))))
+def read_questions(path: str | Path, limit: int | None = None, distractors: bool = True) -> FromFile[Question]:
+    """Read a file's questions, or its first `limit`. Without `distractors`, only the gold passages are kept.
+
+    A record has `question`, `answer` or `answers`, and perhaps `passage` or `passages`. SQuAD and Lost in the Middle
+    load as they are published.
+    """
+    return question_reader(path, distractors).take(limit)
 
 
-def _question(record: FileRecord) -> Question:
-    if not (text := record.text("question").strip()):
-        raise record.error("the question is empty")
-    answers = [each.strip() for each in record.texts("answers" if "answers" in record.fields else "answer")]
+def question_reader(path: str | Path, distractors: bool = True) -> Reader[Question]:
+    """As `read_questions`, for a caller that decides on the way how far to read."""
+    layout = Layout(["question", ANSWERS], _is_published, _single_questions)
+    return Reader(path, layout, partial(_question, with_distractors=distractors))
+
+
+def _is_published(record: FileRecord) -> bool:
+    return record.has("ctxs") or record.holds_records("answers") or _is_nested_squad(record)
+
+
+def _is_nested_squad(record: FileRecord) -> bool:
+    return not record.has("question") and record.holds_records("data")
+
+
+def _single_questions(record: FileRecord) -> Iterator[FileRecord]:
+    """SQuAD's own file is one object, with articles that have paragraphs that have questions."""
+    if not _is_nested_squad(record):
+        yield record
+        return
+    for article in record.records("data"):
+        for paragraph in article.records("paragraphs"):
+            for question in paragraph.records("qas"):
+                question.fields |= {"title": article.fields.get("title"), "context": paragraph.fields.get("context")}
+                yield question
+
+
+def _question(record: FileRecord, with_distractors: bool) -> Question:
+    text = _filled(record, "question")
+    answers = list(dict.fromkeys(each.strip() for each in _answers(record)))
     if not record.has("ctxs"):
-        given = [key for key in ("passage", "context") if record.has(key)]
-        return Question(text, answers, [_document(record, key) for key in given[:1]], (), record.line)
-    passages = record.records("ctxs")
-    gold = [each for each in passages if each.has("isgold") and each.flag("isgold")]
-    others = [each for each in passages if each not in gold]
-    return Question(
-        text, answers, [_document(x, "text") for x in gold], [_document(x, "text") for x in others], record.line
-    )
+        return Question(text, answers, _own_passages(record), (), record.line)
+    gold: list[Document] = []
+    others: list[Document] = []
+    for each in record.records("ctxs"):
+        is_gold = each.has("isgold") and each.flag("isgold")
+        (gold if is_gold else others).append(Document(_filled(each, "text"), _title(each)))
+    if others and not with_distractors:
+        record.pass_over("ctxs (those without isgold)")
+    return Question(text, answers, gold, others if with_distractors else [], record.line)
 
 
-def _document(record: FileRecord, key: str) -> Document:
+def _answers(record: FileRecord) -> list[str]:
+    """SQuAD gives each answer as an object with its `text`, or on the Hub all of them as one such object."""
+    key = record.first_of(*ANSWERS)
+    is_squad = key == "answers" and record.holds_records(key)
+    answers = [text for each in record.records(key) for text in _spans(each)] if is_squad else record.texts(key)
+    is_impossible = record.has("is_impossible") and record.flag("is_impossible")
+    if is_impossible or (is_squad and not answers):
+        raise record.error(f"{record.within}question has no answer in its passage")
+    return answers
+
+
+def _spans(answer: FileRecord) -> list[str]:
+    return answer.texts("text") if isinstance(answer.fields.get("text"), list) else [answer.text("text")]
+
+
+def _own_passages(record: FileRecord) -> list[Document]:
+    key = record.first_of(*PASSAGE, *PASSAGES)
+    if not record.has(key):
+        return []
+    texts = [_filled(record, key)] if key in PASSAGE else filter(None, map(str.strip, record.texts(key)))
+    return [Document(text, _title(record)) for text in texts]
+
+
+def _filled(record: FileRecord, key: str) -> str:
     if not (text := record.text(key).strip()):
         raise record.error(f"{record.within}{key} is empty")
-    return Document(text, record.text("title").strip() if record.has("title") else "")
+    return text
+
+
+def _title(record: FileRecord) -> str:
+    return record.text("title").strip() if record.has("title") else ""

@@ -61,7 +61,7 @@ def explain(
 
     if questions and prompt is not None:
         raise MinillmError("give either --prompt or --questions")
-    given = read_questions(questions)[:limit] if questions else []
+    given = read_questions(questions, limit, distractors=False) if questions else []
     model, tokenizer = setup.load()
 
     def analysis(sweep: "Sweep") -> "Explanation":

@@ -23,7 +23,7 @@ EXAMPLE = "{} is located in the city of", "The Eiffel Tower"
 Prompt = Annotated[str | None, Option(help=help_of(TraceArguments, "prompt"))]
 Subject = Annotated[str | None, Option(help=help_of(TraceArguments, "subject"))]
 Facts = Annotated[
-    Path | None, Option(metavar="FILE", help="CounterFact, ROME's known facts, or a CSV of prompt, subject and target.")
+    Path | None, Option(metavar="FILE", help="A CSV of prompt, subject and target, or a published set of facts.")
 ]
 
 
@@ -100,7 +100,7 @@ def edit(
     one = _one_fact(facts, prompt, subject, target)
     if prompt is not None and target is None:
         raise MinillmError("give the new answer as --target")
-    given = read_facts(facts, "edit")[:limit] if facts else [Fact.of(*one, "Rome" if target is None else target)]
+    given = read_facts(facts, "edit", limit) if facts else [Fact.of(*one, "Rome" if target is None else target)]
     if save_model and len(given) > 1 and options.method == "rome":
         if _given(context, "method"):
             raise MinillmError('rome edits each fact alone, which leaves no one model to save: use `method="memit"`')
@@ -110,7 +110,7 @@ def edit(
         check_target(model, save_model)
     analysis = partial(rome.edit_facts, model, tokenizer, given, **options.as_dict())
     editing = run_and_report("edit", folder, lambda sweep: analysis(sweep=sweep), _print_edit)
-    if len(editing.rolled_back) == len(given):
+    if len(editing.rolled_back) == len(editing.facts):
         raise MinillmError("no edit was kept")
     if save_model and editing.edit:
         editing.edit.apply(model)

@@ -29,7 +29,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Out = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Default: a folder under results/ that is named for the run.")
 ]
-Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the file's first N records.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use only the file's first N usable records.")]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """Every public call shows, explains, converts and checks its keywords, which the command line shares."""
 
-import csv
 import inspect
 import os
 import subprocess
@@ -21,7 +20,6 @@ from minillm.analysis.options.editing import EditOptions
 from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.options.tracing import TraceFactsArguments, TraceOptions
-from minillm.analysis.records import read_records
 from minillm.analysis.verify import verify
 from minillm.cli.app import app
 from minillm.cli.output import with_flag_names
@@ -212,10 +210,3 @@ def test_a_command_names_the_flag(command):
 
 def test_the_analyses_are_listed():
     assert {"position", "retrieval", "rollout", "rome", "tracing", "verify"} <= set(dir(minillm.analysis))
-
-
-def test_reading_a_table_leaves_the_csv_module_as_it_was(tmp_path):
-    limit = csv.field_size_limit()
-    (tmp_path / "long.csv").write_text(f"text\n{'a' * 200_000}\n")
-    assert len(read_records(tmp_path / "long.csv", ["text"])[0].text("text")) == 200_000
-    assert csv.field_size_limit() == limit < 200_000

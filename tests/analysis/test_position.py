@@ -115,7 +115,7 @@ def test_every_remedy_serves_a_users_own_documents(talker, planted):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_generated_items_differ_only_in_where_the_gold_is(tokenizer, task):
-    items, skipped = build_items(tokenizer, 1500, StudyOptions(task=task, seed=3))
+    items, skipped, _ = build_items(tokenizer, 1500, StudyOptions(task=task, seed=3))
     assert (items, skipped) == (build_items(tokenizer, 1500, StudyOptions(task=task, seed=3))[0], {})
     assert items != build_items(tokenizer, 1500, StudyOptions(task=task))[0]
     for item in items:
@@ -157,13 +157,13 @@ def test_the_papers_files_load_and_what_is_left_out_is_counted(tokenizer, tmp_pa
         contexts = [{"title": "T", "text": f"other {i}", "isgold": False} for i in range(4)]
         return {"question": "q", "answers": [answer], "ctxs": [*contexts, {"title": "G", "text": text, "isgold": True}]}
 
-    items, skipped = items_of(
+    items, skipped, _ = items_of(
         "qa", [question("x", "x"), question("*", "*"), question("y", "y " * 900), question("z", "z")]
     )
     assert skipped == {"no usable answer": 1, "too long for the model": 1}
     assert [each.text for each in items[1].cases[2].documents] == ["other 0", "other 1", "z", "other 2", "other 3"]
 
-    items, _ = items_of("kv", [{"ordered_kv_records": [[f"k{i}", f"v{i}"] for i in range(20)], "key": "k3"}] * 2)
+    items, *_ = items_of("kv", [{"ordered_kv_records": [[f"k{i}", f"v{i}"] for i in range(20)], "key": "k3"}] * 2)
     assert (list(items[0].cases), items[0].answers) == ([0, 4, 9, 14, 19], ["v3"])
 
     shared = {
@@ -175,7 +175,7 @@ def test_the_papers_files_load_and_what_is_left_out_is_counted(tokenizer, tmp_pa
         "padding_type": "books",
     }
     texts = {"first": "A b. C d. Pad.\nMore.", "middle": "Pad. A b. C d.\nMore.", "last": "Pad.\nMore. A b. C d."}
-    items, _ = items_of(
+    items, *_ = items_of(
         "flenqa", [shared | {"sample_id": 7, "dispersion": at, "mixin": text} for at, text in texts.items()]
     )
     assert [case.gold for case in items[0].cases.values()] == [[0, 1], [1, 2], [2, 3]]

@@ -1,59 +1,109 @@
-"""Files of facts: both CounterFact layouts, ROME's known facts, and tables of prompt, subject and target."""
+"""Files of facts: tables of prompt, subject and target, and CounterFact, ROME's known facts, zsRE and KnowEdit."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-from minillm.analysis.facts.fact import Fact
-from minillm.analysis.records import FileRecord, read_records
+from minillm.analysis.facts.fact import SLOT, Fact, Neighbour
+from minillm.analysis.records import FileRecord, FromFile, Layout, Reader
 from minillm.errors import MinillmError
 
 Purpose = Literal["trace", "edit"]
 
-# The names that each part goes by. A trace wants the true answer, and an edit the new one.
-ORIGINAL = ("original", "target_true", "ground_truth")
-TARGETS = {"trace": (*ORIGINAL, "attribute", "target"), "edit": ("target_new", "target")}
-LISTS = {
-    "paraphrases": ("paraphrase_prompts", "rephrase_prompt", "paraphrase"),
-    "neighbours": ("neighborhood_prompts", "locality_prompt", "neighbour", "neighbor"),
-    "generation_prompts": ("generation_prompts",),
-}
+PUBLISHED_KEYS = {"requested_rewrite", "case_id", "known_id", "locality", "portability"}
 
 
-def read_facts(path: str | Path, purpose: Purpose) -> list[Fact]:
-    """Read a file of facts. The target is the true answer for a trace, and the new answer for an edit."""
-    return [_fact(record, purpose) for record in read_records(Path(path).expanduser(), ("prompt", "subject"))]
+class Names(NamedTuple):
+    """The names that each part of a fact goes by. The defaults serve users' own files and most published ones."""
+
+    prompt: str = "prompt"
+    subject: str = "subject"
+    new: tuple[str, ...] = ("target_new", "target")
+    original: tuple[str, ...] = ("original", "target_true", "ground_truth")
+    paraphrases: tuple[str, ...] = ("paraphrase_prompts", "rephrase_prompt", "rephrase", "paraphrase", "paraphrases")
+    neighbours: tuple[str, ...] = (
+        "neighborhood_prompts",
+        "locality_prompt",
+        "neighbour",
+        "neighbours",
+        "neighbor",
+        "neighbors",
+    )
+    neighbours_answer: tuple[str, ...] = ("locality_ground_truth", "neighbour_answer", "neighbor_answer")
+
+
+USUAL = Names()
+ZSRE = Names(prompt="src", new=("alt",), original=("answers",), neighbours=("loc",), neighbours_answer=("loc_ans",))
+WIKIBIO = Names(prompt="text", subject="concept", new=("labels",), original=())  # one of KnowEdit's sets
+
+
+def read_facts(path: str | Path, purpose: Purpose, limit: int | None = None) -> FromFile[Fact]:
+    """Read a file's facts, or its first `limit`. A trace's target is the true answer, and an edit's the new one."""
+    layout = Layout([(USUAL.prompt, ZSRE.prompt), USUAL.subject], _is_published)
+    return Reader(path, layout, partial(_fact, purpose=purpose)).take(limit)
+
+
+def _is_published(record: FileRecord) -> bool:
+    return _names_in(record) is not USUAL or not PUBLISHED_KEYS.isdisjoint(record.fields)
+
+
+def _names_in(record: FileRecord) -> Names:
+    fitting = (names for names in (USUAL, ZSRE, WIKIBIO) if {names.prompt, names.subject} <= record.fields.keys())
+    return next(fitting, USUAL)
 
 
 def _fact(record: FileRecord, purpose: Purpose) -> Fact:
     request = record.record("requested_rewrite") if record.has("requested_rewrite") else record
-    prompt = request.text("prompt").strip()
-    subject = request.text("subject")
-    if not (target := _answer(request, TARGETS[purpose])):
-        raise record.error(f"the target is missing: give one of {', '.join(sorted(TARGETS[purpose]))}")
-    more = {
-        "original": _answer(request, ORIGINAL),
-        "neighbours_answer": _answer(record, ("locality_ground_truth",)),
-        "relation": _answer(request, ("relation_id",)),
-        **{part: _prompts(record, keys, subject.strip()) for part, keys in LISTS.items()},
-    }
+    names = _names_in(request)
+    prompt = request.text(names.prompt).strip()
+    subject = request.text(names.subject).strip()
+    targets = names.new if purpose == "edit" else (*names.original, "attribute", "target")
+    if not (target := _answer(request, *targets)):
+        raise record.error(f"the target is missing: give {' or '.join(sorted(targets))}")
+    scoring: dict[str, Any] = {}
+    if purpose == "edit":
+        scoring = {
+            "original": _answer(request, *names.original),
+            "paraphrases": _prompts(record, subject, *names.paraphrases),
+            "neighbours": (*_prompts(record, subject, *names.neighbours), *_locality(record, subject)),
+            "neighbours_answer": _answer(record, *names.neighbours_answer),
+            "generation_prompts": _prompts(record, subject, "generation_prompts"),
+            "relation": _answer(request, "relation_id"),
+        }
     try:
-        return Fact.of(prompt, subject, target, **more)
+        return Fact.of(prompt, subject, target, **scoring)
     except MinillmError as error:
         raise record.error(error) from None
 
 
-def _answer(record: FileRecord, keys: tuple[str, ...]) -> str | None:
+def _answer(record: FileRecord, *keys: str) -> str | None:
+    """Return the first answer under any of the keys. KnowEdit lists several, each with its aliases."""
     for key in filter(record.has, keys):
-        text = record.record(key).text("str") if isinstance(record.fields[key], dict) else record.text(key)
-        if text.strip():
-            return text.strip()
+        texts = [record.record(key).text("str")] if record.holds_records(key) else record.all_texts(key)
+        if answers := list(dict.fromkeys(filter(None, map(str.strip, texts)))):
+            if len(answers) > 1:
+                record.pass_over(f"{key} (all but the first)")
+            return answers[0]
     return None
 
 
-def _prompts(record: FileRecord, keys: tuple[str, ...], subject: str) -> tuple[str, ...]:
-    prompts = (prompt.strip() for key in filter(record.has, keys) for prompt in _texts(record, key))
-    return tuple(prompt if subject in prompt else prompt.replace("{}", subject) for prompt in prompts if prompt)
+def _prompts(record: FileRecord, subject: str, *keys: str) -> tuple[str, ...]:
+    prompts = (prompt.strip() for key in filter(record.has, keys) for prompt in record.texts(key))
+    return tuple(prompt if subject in prompt else prompt.replace(SLOT, subject) for prompt in prompts if prompt)
 
 
-def _texts(record: FileRecord, key: str) -> list[str]:
-    return record.texts(key) if key.endswith("prompts") or isinstance(record.fields[key], list) else [record.text(key)]
+def _locality(record: FileRecord, subject: str) -> Iterator[Neighbour]:
+    """KnowEdit groups these prompts by kind, and each has its own answer."""
+    if not record.holds_records("locality"):
+        return
+    kinds = record.record("locality")
+    for kind in filter(kinds.has, kinds.fields):
+        for each in kinds.records(kind):
+            prompts = _prompts(each, subject, "prompt")
+            answer = _answer(each, "ground_truth")
+            # Without its own answer, a prompt would be scored against the fact's original.
+            if answer and len(prompts) == 1:
+                yield Neighbour(prompts[0], answer)
+            else:
+                each.pass_over("prompt (where it is not one prompt with an answer)")

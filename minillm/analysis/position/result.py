@@ -47,6 +47,7 @@ class Study(Result):
     attention: Attention
     next_word: dict[Position, Interval]  # by length
     example: str  # a prompt
+    input_file: dict[str, Any] | None = None
 
     @property
     def positions(self) -> list[Position]:
@@ -147,6 +148,7 @@ class Study(Result):
         return {
             "n_items": len(self.items),
             "skipped": self.skipped,
+            "input_file": self.input_file,
             "positions": self.positions,
             **of("plain"),
             "baselines": {name: self.baseline(name).mean for name in self.baselines},

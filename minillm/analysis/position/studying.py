@@ -35,7 +35,7 @@ def study(model: Transformer, tokenizer: Tokenizer, options: StudyArguments, swe
     settings = options.only(StudyOptions)
     if "all" in settings.methods:
         settings = replace(settings, methods=list(METHODS))
-    items, skipped = build_items(tokenizer, model.config.context_limit, settings)
+    items, skipped, input_file = build_items(tokenizer, model.config.context_limit, settings)
     scores = heads_for(model, options.heads)
     task = TASKS[settings.task]
     cases = [case for item in items for case in item.cases.values()]
@@ -76,11 +76,13 @@ def study(model: Transformer, tokenizer: Tokenizer, options: StudyArguments, swe
         prepared = METHODS[method](experiment)
         replies[method] = judged(prepared, experiment.replies(method.capitalize(), [each.prompt for each in prepared]))
     next_word = probes.next_word_accuracy(experiment, items, settings.seed) if task.next_word else {}
-    return Study(run, task.title, items, skipped, replies, baselines, attention, next_word, prompts[0].text)
+    return Study(run, task.title, items, skipped, replies, baselines, attention, next_word, prompts[0].text, input_file)
 
 
-def build_items(tokenizer: Tokenizer, context_limit: int, settings: StudyOptions) -> tuple[list[Item], dict[str, int]]:
-    """The items that fit at every position and with every remedy, and how many were skipped for each reason."""
+def build_items(
+    tokenizer: Tokenizer, context_limit: int, settings: StudyOptions
+) -> tuple[list[Item], dict[str, int], dict[str, Any] | None]:
+    """The items that fit at every position and with every remedy, the count of others by reason, and what was read."""
     check_choice("task", settings.task, TASKS)
     for method in settings.methods:
         check_choice("method", method, METHODS)
@@ -88,7 +90,7 @@ def build_items(tokenizer: Tokenizer, context_limit: int, settings: StudyOptions
         raise MinillmError(f"{settings.documents:,} documents cannot fit this model's context of {context_limit:,}")
     if max(settings.lengths or [0]) > context_limit:
         raise MinillmError(f"`lengths` can be at most this model's context of {context_limit:,}")
-    source = ItemSource(settings, tokenizer, context_limit, Counter())
+    source = ItemSource(settings, tokenizer, context_limit, Counter(), {})
     items = []
     total = 0
     for item in TASKS[settings.task].items(source):
@@ -109,4 +111,4 @@ def build_items(tokenizer: Tokenizer, context_limit: int, settings: StudyOptions
     if len(items) < 2:
         reasons = "; ".join(f"{count} skipped as {reason!r}" for reason, count in source.skipped.items())
         raise MinillmError(f"a study needs two or more items, and there are {len(items)}: {reasons or 'give more'}")
-    return items, dict(source.skipped)
+    return items, dict(source.skipped), source.input_file or None

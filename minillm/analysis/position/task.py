@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.questions import Document
+from minillm.analysis.records import Reader
 from minillm.text import Tokenizer
 
 Position = int | str
@@ -59,6 +60,12 @@ class ItemSource(NamedTuple):
     tokenizer: Tokenizer
     context_limit: int
     skipped: Counter[str]  # reason: how many; the task counts here what it cannot use
+    input_file: dict[str, Any]  # filled by `finish`, if the task reads a file
+
+    def finish(self, reader: Reader[Any]) -> None:
+        """Log and keep what the reader left out of the records that it has read."""
+        reader.account.log()
+        self.input_file.update(reader.account.summary())
 
     def n_tokens(self, text: str) -> int:
         return len(self.tokenizer.prompt(text, start_token=False).ids)

@@ -15,6 +15,7 @@ from minillm.analysis.options.position import DatasetArguments, DatasetOptions
 from minillm.analysis.position.search import Passages, distracting
 from minillm.analysis.progress import reporting
 from minillm.analysis.questions import Document, Question, read_questions
+from minillm.analysis.records import input_file
 from minillm.analysis.results import FORMAT_VERSION, claim, digest_of, replacing, write_json
 from minillm.analysis.stored import StoredResult, load_result
 from minillm.errors import MinillmError
@@ -38,7 +39,7 @@ def write_training_data(options: DatasetArguments) -> StoredResult:
     questions = options.questions
     recipe = options.only(DatasetOptions)
     folder = Path(options.folder).expanduser()
-    given = read_questions(questions) if isinstance(questions, str | Path) else list(questions)
+    given = read_questions(questions, distractors=False) if isinstance(questions, str | Path) else questions
     if not (usable := [question for question in given if question.gold and question.can_be_scored]):
         raise MinillmError("no question has both a passage and a usable answer")
     settings = recipe.as_dict() | {"questions_sha256": digest_of(given)}
@@ -62,7 +63,7 @@ def write_training_data(options: DatasetArguments) -> StoredResult:
                     counts["shorter_than_drawn"] += example["ran_out"]
                     progress("Examples", counts["train"] + counts["test"], len(usable))
         summary = {key: counts[key] for key in (*SPLITS, "skipped", "shorter_than_drawn")}
-        write_json(folder / "summary.json", run | summary)
+        write_json(folder / "summary.json", run | summary | {"input_file": input_file(given)})
     return load_result(folder)
 
 

@@ -33,6 +33,7 @@ class Detection(Result):
     plan: Plan | None = None  # None for labelled examples
     outcomes: list[Outcome] = field(default_factory=list)  # in the order of the plan's trials
     spellings: list[list[Piece]] = field(default_factory=list)  # each trial's answer, piece by piece
+    input_file: dict[str, Any] | None = None  # of labelled examples
 
     @property
     def ranked_by(self) -> str:
@@ -98,6 +99,7 @@ class Detection(Result):
             "heads_per_layer": self.config.n_heads,
             "n_trials": len(self.outcomes) or len(self.rankings[self.ranked_by].values),
             "n_passed": len(self.passed),
+            "input_file": self.input_file,
             "retrieval_heads": [head.name for head in self.retrieval_heads],
             "split_half": {name: ranking.split_half for name, ranking in self.rankings.items()},
             "why_no_ranking": self.why_no_ranking,

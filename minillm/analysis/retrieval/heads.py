@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor
 
 from minillm.analysis.options.retrieval import TrialOptions
-from minillm.analysis.records import read_json
+from minillm.analysis.records import line_error, read_json, read_text
 from minillm.analysis.results import SUMMARY, check_version
 from minillm.analysis.retrieval.detection import Detection, rank
 from minillm.analysis.retrieval.outcomes import run_trials
@@ -144,6 +145,8 @@ def extent(heads: Iterable[Head]) -> tuple[int, int]:
 
 def _from_file(path: Path) -> HeadScores:
     path = path / SUMMARY if path.is_dir() else path
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return _from_qrhead_config(path)
     data = read_json(path)
     try:
         if not isinstance(data, dict):
@@ -157,6 +160,23 @@ def _from_file(path: Path) -> HeadScores:
         raise MinillmError(f'{path} holds neither {{"l-h": [scores]}} nor [["l-h", score]], nor a detection') from None
     retrieving = frozenset(head for head, score in scores.items() if score > RETRIEVAL_THRESHOLD)
     return HeadScores(scores, retrieving, extent(scores))
+
+
+def _from_qrhead_config(path: Path) -> HeadScores:
+    """QRHead publishes its heads in a retriever's configuration, with the best first."""
+    try:
+        config = yaml.load(read_text(path), yaml.BaseLoader)  # This loader gives only texts, lists and dicts.
+    except (yaml.YAMLError, RecursionError) as error:
+        line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
+        cause = getattr(error, "problem", None) or getattr(error, "reason", "it is nested too deeply")
+        raise line_error(path, line, f"not valid YAML ({cause})") from None
+    names = config.get("attn_head_set") if isinstance(config, dict) else None
+    if names == "full_heads":
+        raise MinillmError(f"{path} stands for all the heads, and ranks none: give one of QRHead's qr_head files")
+    try:
+        return _from_values(re.findall(r"[^,\s]+", names) if isinstance(names, str) else list(names or ()))
+    except (TypeError, ValueError):
+        raise MinillmError(f'{path} must list different heads as attn_head_set: "13-18,13-21"') from None
 
 
 def _from_summary(name: str, summary: dict[str, Any]) -> HeadScores:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minillm.analysis.options.retrieval import DetectLabelledArguments
-from minillm.analysis.records import FileRecord, read_records
+from minillm.analysis.records import FileRecord, FromFile, Layout, Reader, input_file, screened
 from minillm.analysis.requests import Encoded, Request, write_requests
 from minillm.analysis.results import describe_run, digest_of
 from minillm.analysis.retrieval.detection import Detection
@@ -33,9 +33,10 @@ class Example(NamedTuple):
     gold: Sequence[int] = ()  # indices of the relevant documents
 
 
-def read_examples(path: str | Path) -> list[Example]:
+def read_examples(path: str | Path) -> FromFile[Example]:
     """QRHead's layout: question, paragraphs of idx, title and paragraph_text, and gt_docs."""
-    return list(map(_example, read_records(Path(path).expanduser(), ("question", "paragraphs", "gt_docs"))))
+    layout = Layout(["question", "paragraphs", "gt_docs"], is_published=lambda record: True)
+    return Reader(path, layout, _example).take()
 
 
 @analysis_call(DetectLabelledArguments)
@@ -44,7 +45,8 @@ def detect_labelled(
 ) -> Detection:
     """Rank the heads by how much a question attends through them to the documents that are known to answer it."""
     examples = options.examples
-    items = read_examples(examples) if isinstance(examples, str | Path) else list(examples)
+    items = read_examples(examples) if isinstance(examples, str | Path) else examples
+    items = screened(items, lambda example: _check_length(model, _prompts(tokenizer, example, options.calibrate)))
     if not items or not all(item.gold for item in items):
         raise MinillmError("give one or more examples, each with a gold document")
     settings = {
@@ -61,7 +63,8 @@ def detect_labelled(
         return torch.stack([filtered_sum(x) if options.filtered else x.sum(-1) for x in gold]).sum(0)
 
     values = query_attention(model, tokenizer, items, gold_mass, options.calibrate, sweep)
-    return Detection(run, model.config, {"query": Ranking(torch.stack(values), list(range(len(items))), options.seed)})
+    ranking = Ranking(torch.stack(values), list(range(len(items))), options.seed)
+    return Detection(run, model.config, {"query": ranking}, input_file=input_file(items))
 
 
 def query_attention(
@@ -79,10 +82,7 @@ def query_attention(
     """
     prompts = [_prompts(tokenizer, example, calibrate) for example in examples]
     for number, own in enumerate(prompts, 1):
-        if (length := max(len(each.ids) for each in own)) > model.config.context_limit:
-            raise MinillmError(
-                f"example {number} has {length:,} tokens, and the context {model.config.context_limit:,}"
-            )
+        _check_length(model, own, f"example {number}")
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
         flat = [each for index in todo for each in prompts[index]]
@@ -96,6 +96,11 @@ def query_attention(
             yield index, reduce(index, [weights[..., span.start : span.stop] for span in spans])
 
     return sweep.map("Queries", [own[0].ids for own in prompts], work)
+
+
+def _check_length(model: Transformer, prompts: list[Encoded], name: str = "an example") -> None:
+    if (length := max(len(each.ids) for each in prompts)) > model.config.context_limit:
+        raise MinillmError(f"{name} has {length:,} tokens, and the context {model.config.context_limit:,}")
 
 
 def _prompts(tokenizer: Tokenizer, example: Example, calibrate: bool) -> list[Encoded]:
@@ -112,8 +117,13 @@ def _example(record: FileRecord) -> Example:
     paragraphs = record.records("paragraphs")
     names = [each.text("idx") for each in paragraphs]
     gold = list(dict.fromkeys(record.texts("gt_docs")))
-    if not gold or any(names.count(name) != 1 for name in gold):
-        raise record.error("gt_docs must name one or more paragraphs, each by an idx that only it has")
+    if not gold:
+        raise record.error("gt_docs is empty")
+    for name in gold:
+        if (count := names.count(name)) != 1:
+            raise record.error(f"gt_docs names {name!r:.60}, which is the idx of {count} paragraphs, not of one")
+    if not (question := record.text("question").strip()):
+        raise record.error("question is empty")
     titles = [f"{each.text('title')}\n" if each.has("title") else "" for each in paragraphs]
     documents = [title + each.text("paragraph_text").strip() for title, each in zip(titles, paragraphs, strict=True)]
-    return Example(record.text("question").strip(), documents, list(map(names.index, gold)))
+    return Example(question, documents, list(map(names.index, gold)))

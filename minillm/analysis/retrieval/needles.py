@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from minillm.analysis.records import as_typed, read_records
+from minillm.analysis.records import FileRecord, Layout, Reader, as_typed
 from minillm.analysis.words import find_phrase, words
 from minillm.errors import MinillmError
 
@@ -112,7 +112,8 @@ def needles_from(given: str | Path | Sequence[Needle] | None) -> tuple[Needle, .
 def read_needles(path: str | Path) -> tuple[Needle, ...]:
     """Read JSON lines, a JSON array or a CSV table with `needle`, `question` and `real_needle`."""
     lines: dict[Needle, int] = {}
-    for record in read_records(Path(path).expanduser(), COLUMNS):
+
+    def convert(record: FileRecord) -> Needle:
         fields = [record.text(column) for column in COLUMNS]
         try:
             needle = Needle(*fields)
@@ -121,4 +122,6 @@ def read_needles(path: str | Path) -> tuple[Needle, ...]:
         if needle in lines:
             raise record.error(f"the same needle as on line {lines[needle]}, which would count twice")
         lines[needle] = record.line
-    return tuple(lines)
+        return needle
+
+    return tuple(Reader(path, Layout(COLUMNS), convert).take())

@@ -1,7 +1,7 @@
 """Does a model look at the same things when it explains an answer as when it gave it? (Lukyanov and Tramova 2024)"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 from minillm.analysis.answers import holds_answer
 from minillm.analysis.options.rollout import ExplainArguments, ExplainOptions, ExplainQuestionsArguments
 from minillm.analysis.questions import Question, read_questions
+from minillm.analysis.records import input_file
 from minillm.analysis.requests import TEMPLATE_VARIABLES
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.rollout.recording import Recording
@@ -66,6 +67,7 @@ class Explanation(Result):
     settings: ExplainOptions
     checks: list[Check]
     too_long: list[Question]
+    input_file: dict[str, Any] | None = None
 
     def label(self, check: Check) -> str:
         """Label a check by the published thresholds. That is a heuristic, and no measure of truth."""
@@ -97,6 +99,7 @@ class Explanation(Result):
             return self._row(self.checks[0])
         return {
             "n_questions": len(self.checks) + len(self.too_long),
+            "input_file": self.input_file,
             "n_too_long": len(self.too_long),
             "n_unscored": len(self.checks) - len(self.scored),
             "n_right": sum(bool(check.is_right) for check in self.scored),
@@ -137,9 +140,10 @@ def explain_questions(
     A question's gold passages go before it in the prompt.
     """
     questions = options.questions
-    given = read_questions(questions) if isinstance(questions, str | Path) else list(questions)
+    given = read_questions(questions, distractors=False) if isinstance(questions, str | Path) else questions
     source = {"questions_sha256": digest_of(given)}
-    return _explain(model, tokenizer, given, source, options.only(ExplainOptions), sweep)
+    explanation = _explain(model, tokenizer, list(given), source, options.only(ExplainOptions), sweep)
+    return replace(explanation, input_file=input_file(given))
 
 
 def metrics_of(answering: Tensor, explaining: Tensor, question: range, answer: range) -> Metrics:

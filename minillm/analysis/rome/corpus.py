@@ -1,13 +1,14 @@
 """The text that key statistics are taken from: the user's, or the model's own."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from minillm.analysis.facts import start_id
-from minillm.analysis.records import holds_records, read_prose, read_records
+from minillm.analysis.records import FileRecord, Layout, Reader, holds_records, read_prose
 from minillm.analysis.sweep import Sweep
 from minillm.decoding import Sampling, generate_each
 from minillm.errors import MinillmError
@@ -40,22 +41,28 @@ def sample_texts(model: Transformer, tokenizer: Tokenizer, n_tokens: int, seed: 
 
 def read_texts(path: Path, tokenizer: Tokenizer, n_tokens: int) -> list[list[int]]:
     """The corpus's first `n_tokens`, cut into short texts."""
-    texts: list[list[int]] = []
-    own_start = tokenizer.prompt("").ids
-    left = n_tokens
-    for passage in _passages(path):
-        ids = tokenizer.prompt(passage, start_token=False).ids[:left]
-        texts += [own_start + ids[start : start + LENGTH] for start in range(0, len(ids), LENGTH)]
-        if not (left := left - len(ids)):
-            break
+    if holds_records(path):
+        reader = Reader(path, Layout(["text"], is_published=lambda record: record.has("ctxs")), _passages)
+        texts = _cut(chain.from_iterable(reader), tokenizer, n_tokens)
+        reader.account.log()
+    else:
+        texts = _cut(filter(str.strip, read_prose(path)), tokenizer, n_tokens)
     if not texts:
         raise MinillmError(f"{path} holds no text")
     return texts
 
 
-def _passages(path: Path) -> Iterator[str]:
-    if not holds_records(path):
-        yield from filter(str.strip, read_prose(path))
-        return
-    for record in read_records(path, ("text",)):
-        yield from (each.text("text") for each in (record.records("ctxs") if record.has("ctxs") else [record]))
+def _cut(passages: Iterable[str], tokenizer: Tokenizer, n_tokens: int) -> list[list[int]]:
+    texts: list[list[int]] = []
+    own_start = tokenizer.prompt("").ids
+    left = n_tokens
+    for passage in passages:
+        ids = tokenizer.prompt(passage, start_token=False).ids[:left]
+        texts += [own_start + ids[start : start + LENGTH] for start in range(0, len(ids), LENGTH)]
+        if not (left := left - len(ids)):
+            break
+    return texts
+
+
+def _passages(record: FileRecord) -> list[str]:
+    return [each.text("text") for each in (record.records("ctxs") if record.has("ctxs") else [record])]

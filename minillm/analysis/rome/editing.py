@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from minillm import __version__
-from minillm.analysis.facts import Fact, encode_whole, read_facts
+from minillm.analysis.facts import Fact, encode, encode_whole, read_facts
 from minillm.analysis.facts.heads import strongest, subject_weights
 from minillm.analysis.options.editing import EditArguments, EditFactsArguments, EditOptions, MakeEditArguments
+from minillm.analysis.records import input_file, screened
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.rome import store
 from minillm.analysis.rome.editor import Editor
@@ -55,6 +56,7 @@ class Editing(Result):
     perplexity_after: float  # the worst, where facts were each edited alone
     layer_quality: dict[int, float]  # with layer="auto"
     heads: list[dict[str, Any]]  # for one fact: the weight from the last token onto the subject, before and after
+    input_file: dict[str, Any] | None = None
 
     @cached_property
     def means(self) -> dict[str, dict[str, Interval]]:
@@ -70,6 +72,7 @@ class Editing(Result):
     def summary(self) -> dict[str, Any]:
         return {
             "n_facts": len(self.facts),
+            "input_file": self.input_file,
             "layers": self.layers,
             **{when: {name: x.mean for name, x in means.items()} for when, means in self.means.items()},
             "perplexity": {"before": self.perplexity_before, "after": self.perplexity_after},
@@ -119,7 +122,8 @@ def edit_facts(model: Transformer, tokenizer: Tokenizer, options: EditFactsArgum
 
     The model is left as it was: apply the result's `edit`.
     """
-    facts = read_facts(options.facts, "edit") if isinstance(options.facts, str | Path) else list(options.facts)
+    facts = read_facts(options.facts, "edit") if isinstance(options.facts, str | Path) else options.facts
+    facts = screened(facts, lambda fact: encode(tokenizer, fact))
     return _edit_and_score(Editor(model, tokenizer, options.only(EditOptions), sweep), facts)
 
 
@@ -165,6 +169,7 @@ def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
         perplexity_after=perplexity_after,
         layer_quality=job.quality,
         heads=heads,
+        input_file=input_file(facts),
     )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minillm.analysis.facts import Cloze, Fact, encode_whole, likelihoods, read_facts, start_id
+from minillm.analysis.facts import Cloze, Fact, encode, encode_whole, likelihoods, read_facts, start_id
 from minillm.analysis.options.tracing import TraceFactsArguments, TraceOptions
+from minillm.analysis.records import input_file, screened
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep, analysis_call
@@ -51,6 +52,7 @@ class Average(Result):
     run: Run
     traces: list[Traced]
     unknown: list[Fact]  # passed over, since the model would not write their targets
+    input_file: dict[str, Any] | None = None
 
     @property
     def p_clean(self) -> float:
@@ -95,6 +97,7 @@ class Average(Result):
         return {
             "n_traced": len(self.traces),
             "n_unknown": len(self.unknown),
+            "input_file": self.input_file,
             "p_clean": self.p_clean,
             "p_corrupt": self.p_corrupt,
             "total_effect": self.p_clean - self.p_corrupt,
@@ -123,7 +126,8 @@ class Average(Result):
 @analysis_call(TraceFactsArguments)
 def trace_facts(model: Transformer, tokenizer: Tokenizer, options: TraceFactsArguments, sweep: Sweep) -> Average:
     """Trace each of the facts that the model knows, as `trace` does, and average the effects."""
-    given = read_facts(options.facts, "trace") if isinstance(options.facts, str | Path) else list(options.facts)
+    given = read_facts(options.facts, "trace") if isinstance(options.facts, str | Path) else options.facts
+    given = screened(given, lambda fact: encode(tokenizer, fact))
     settings = options.only(TraceOptions)
     limit = options.limit
     clozes = encode_whole(tokenizer, given, start_id(model, tokenizer))
@@ -147,7 +151,7 @@ def trace_facts(model: Transformer, tokenizer: Tokenizer, options: TraceFactsArg
 
     results = sweep.map("Facts", [clozes[index].ids for index in known], work)
     traces = [Traced(given[index], clozes[index], *result) for index, result in zip(known, results, strict=True)]
-    return Average(run, traces, [given[index] for index in sorted({*range(n_tried)} - {*known})])
+    return Average(run, traces, [given[index] for index in sorted({*range(n_tried)} - {*known})], input_file(given))
 
 
 def token_groups(cloze: Cloze) -> list[Sequence[int]]:

@@ -3,8 +3,8 @@
 import random
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, cycle, islice, product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, cycle, islice, product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from minillm.analysis.position.task import FRAME_TOKENS, Case, Item, ItemSource,
 from minillm.analysis.position.tasks.puzzles import PUZZLES, Puzzle, paragraph
 from minillm.analysis.prose import paragraphs
 from minillm.analysis.questions import Document
-from minillm.analysis.records import FileRecord, read_records
+from minillm.analysis.records import FileRecord, Layout, Reader
 
 USUAL_ITEMS = 6
 USUAL_LENGTHS = (250, 500, 1000)
@@ -37,8 +37,28 @@ class Instance(NamedTuple):
     texts: Mapping[Position, tuple[Sequence[str], Sequence[int]]]  # by placement: paragraphs, and which are key
 
 
+class Sample(NamedTuple):
+    """Which of the published file's puzzles a record is of."""
+
+    kind: str
+    name: str
+    is_true: bool
+
+
+class Row(NamedTuple):
+    """A record of the published file: one puzzle at one length, with one kind of padding and one placement."""
+
+    sample: Sample
+    length: int
+    padding: str
+    placement: str
+    puzzle: Puzzle
+    text: str
+    are_paragraphs: bool  # whether the puzzle's facts are whole key paragraphs, or sentences that those restate
+
+
 def _items(source: ItemSource) -> list[Item]:
-    instances = _read(Path(source.settings.data).expanduser(), source) if source.settings.data else _generated(source)
+    instances = _read(source.settings.data, source) if source.settings.data else _generated(source)
     items = []
     for (name, puzzle, is_true, groups, texts), (prompt, (style, request)) in product(instances, PROMPTS.items()):
         instruction = "Read the text, and judge the question from it alone."
@@ -91,48 +111,77 @@ def _place(placement: str, keys: list[str], filler: list[str], rng: random.Rando
     return [*filler[:a], keys[0], *filler[a:b], keys[1], *filler[b:]], [a, b + 1]
 
 
-def _read(path: Path, source: ItemSource) -> Iterator[Instance]:
-    """The published file has a record for each placement. Those of one instance, length and padding make one item."""
-    found: dict[tuple[str, str, int, str], dict[str, FileRecord]] = defaultdict(dict)
-    for record in read_records(path, ("mixin", "label", "dispersion")):
-        key = record.text("dataset"), record.text("sample_id"), record.integer("ctx_size"), record.text("padding_type")
-        found[key][record.text("dispersion").strip().lower()] = record
-    present = {placement for records in found.values() for placement in records}
+def _read(path: str | Path, source: ItemSource) -> Iterator[Instance]:
+    """The rows of one puzzle, length and padding make one item. They lie all over the file, so all of it is read."""
+    found: dict[tuple[Sample, int, str], dict[str, Row]] = defaultdict(dict)
+
+    def new_row(record: FileRecord) -> Row:
+        row = _row(record)
+        if row.placement in found[row.sample, row.length, row.padding]:
+            raise record.error("an earlier record has the same sample, ctx_size, padding_type and dispersion")
+        return row
+
+    reader = Reader(path, Layout(["mixin", "label", "dispersion"], is_published=lambda record: True), new_row)
+    for row in reader:
+        found[row.sample, row.length, row.padding][row.placement] = row
+    source.finish(reader)
+    present = {placement for rows in found.values() for placement in rows}
     placements = [each for each in PLACEMENTS if each in present or each != "random"]
-    samples: dict[str, list[str]] = defaultdict(list)
-    for kind, sample in dict.fromkeys(key[:2] for key in found):
-        samples[kind].append(sample)
-    interleaved = sorted((place, kind, sample) for kind, own in samples.items() for place, sample in enumerate(own))
-    chosen = {(kind, sample) for _, kind, sample in interleaved[: source.settings.items or USUAL_ITEMS]}
-    for (kind, sample, length, padding), records in found.items():
-        if (kind, sample) not in chosen or length not in (source.settings.lengths or [length]):
+    chosen = set(_balanced(sample for sample, _, _ in found)[: source.settings.items or USUAL_ITEMS])
+    for (sample, length, padding), rows in found.items():
+        if sample not in chosen or length not in (source.settings.lengths or [length]):
             continue
-        if records.keys() < set(placements):
+        if not rows.keys() >= set(placements):
             source.skipped["a placement is missing"] += 1
             continue
-        first = records[placements[0]]
-        facts = first.texts("facts")
-        rule = " ".join(first.texts("rule")) if first.has("rule") else ""
-        puzzle = Puzzle(
-            (facts[0], facts[-1]) if facts else ("", ""), first.text("assertion/question"), frozenset(), rule
-        )
-        texts: dict[Position, tuple[Sequence[str], Sequence[int]]] = {
-            at: _split(records[at], facts) for at in placements
-        }
-        groups: dict[str, Position] = {"puzzle": kind, "length": length, "padding": padding}
-        yield Instance(f"{kind} {sample}", puzzle, first.flag("label"), groups, texts)
+        texts: dict[Position, tuple[Sequence[str], Sequence[int]]] = {at: _split(rows[at]) for at in placements}
+        groups: dict[str, Position] = {"puzzle": sample.kind, "length": length, "padding": padding}
+        yield Instance(f"{sample.kind} {sample.name}", rows[placements[0]].puzzle, sample.is_true, groups, texts)
 
 
-def _split(record: FileRecord, facts: list[str]) -> tuple[list[str], list[int]]:
-    """Split a record's text into paragraphs, and return them with the indices of the key facts.
+def _row(record: FileRecord) -> Row:
+    # RuleTaker has a rule and `statement`, where the other two tasks have `facts`.
+    are_paragraphs = not record.has("statement") or (record.has("facts") and bool(record.texts("facts")))
+    key = "facts" if are_paragraphs else "statement"
+    facts = [fact.strip() for fact in record.texts(key) if fact.strip()]
+    text = record.text("mixin")
+    if len(facts) != 2:
+        raise record.error(f"{key} must be a list of two texts, not of {len(facts)}")
+    if absent := [fact for fact in facts if fact not in text]:
+        raise record.error(f"mixin lacks the key fact {absent[0]!r:.60}")
+    if (placement := record.text("dispersion").strip().lower()) not in PLACEMENTS:
+        raise record.error(f"dispersion must be one of {', '.join(PLACEMENTS)}, not {placement!r:.40}")
+    rule = " ".join(record.texts("rule")) if record.has("rule") else ""
+    return Row(
+        sample=Sample(record.text("dataset").strip(), record.text("sample_id").strip(), record.flag("label")),
+        length=record.integer("ctx_size"),
+        padding=record.text("padding_type").strip(),
+        placement=placement,
+        puzzle=Puzzle((facts[0], facts[1]), record.text("assertion/question").strip(), frozenset(), rule),
+        text=text,
+        are_paragraphs=are_paragraphs,
+    )
 
-    A key fact becomes a paragraph of its own, even where the file runs it into the padding.
+
+def _balanced(samples: Iterable[Sample]) -> list[Sample]:
+    """Order the samples so that the first few cover every kind of puzzle, with true and false ones in turn."""
+    queues: dict[tuple[str, bool], list[Sample]] = defaultdict(list)
+    for sample in dict.fromkeys(samples):
+        queues[sample.kind, sample.is_true].append(sample)
+    kinds = sorted({kind for kind, _ in queues})
+    turns = [(kind, (number + lap) % 2 == 0) for lap in range(2) for number, kind in enumerate(kinds)]
+    return [sample for round_ in zip_longest(*(queues[turn] for turn in turns)) for sample in round_ if sample]
+
+
+def _split(row: Row) -> tuple[list[str], list[int]]:
+    """Split a row's text into paragraphs, and return them with the indices of the key ones.
+
+    A key paragraph that is given whole stands alone, even where the file runs it into the padding.
     """
-    wanted = [fact.strip() for fact in facts if fact.strip()]
-    parts = re.split(f"({'|'.join(map(re.escape, wanted)) or '(?!)'})|\n", record.text("mixin"))
-    if not (text := [part.strip() for part in parts if part and part.strip()]):
-        raise record.error("mixin is empty")
-    return text, [index for index, part in enumerate(text) if part in wanted]
+    facts = row.puzzle.facts
+    boundary = f"({'|'.join(map(re.escape, facts))})|\n" if row.are_paragraphs else "\n"
+    parts = [part.strip() for part in re.split(boundary, row.text) if part and part.strip()]
+    return parts, [index for index, part in enumerate(parts) if any(fact in part for fact in facts)]
 
 
 def _judge(item: Item, reply: str) -> dict[str, bool | int]:

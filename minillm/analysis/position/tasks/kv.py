@@ -10,7 +10,7 @@ from pathlib import Path
 from minillm.analysis.answers import first_line
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.questions import Document
-from minillm.analysis.records import read_records
+from minillm.analysis.records import FileRecord, Layout, Reader
 
 USUAL_ITEMS = 40
 USUAL_PAIRS = 40
@@ -21,8 +21,9 @@ Pairs = tuple[Document, list[Document]]  # the gold one and the others; a key is
 def _items(source: ItemSource) -> list[Item]:
     settings = source.settings
     items = []
-    found = _read(Path(settings.data).expanduser(), source) if settings.data else _generated(source)
-    for number, (gold, others) in enumerate(islice(found, settings.items or USUAL_ITEMS)):
+    n_items = settings.items or USUAL_ITEMS
+    found = _read(settings.data, n_items, source) if settings.data else islice(_generated(source), n_items)
+    for number, (gold, others) in enumerate(found):
         longest = source.n_tokens(gold.text) + 8
         style = Style(_line, "Corresponding value:", longest, "JSON data:\n{\n", ",\n", "}\n\n")
         case = Case(INSTRUCTION, others, f"Key: {_quoted(gold.title)}", style)
@@ -44,20 +45,34 @@ def _generated(source: ItemSource) -> Iterator[Pairs]:
             yield gold, others
 
 
-def _read(path: Path, source: ItemSource) -> Iterator[Pairs]:
+def _read(path: str | Path, n_items: int, source: ItemSource) -> list[Pairs]:
+    reader = Reader(path, Layout(["ordered_kv_records", "key"], is_published=lambda record: True), _pairs)
     wanted = source.settings.documents
     count = wanted
-    for record in read_records(path, ("ordered_kv_records", "key")):
-        pairs = [Document(value, key) for key, value in record.pairs("ordered_kv_records")]
-        if len(gold := [pair for pair in pairs if pair.title == record.text("key")]) != 1:
-            raise record.error(f"the key is in ordered_kv_records {len(gold)} times, not once")
-        count = count or max(len(pairs), 3)  # The first record sets the size, so that positions mean the same in all.
-        if len(pairs) < count or (len(pairs) > count and not wanted):
+    found: list[Pairs] = []
+    for gold, others in reader:
+        n_pairs = 1 + len(others)
+        count = count or max(n_pairs, 3)  # The first record sets the size, so that positions mean the same in all.
+        if n_pairs < count or (n_pairs > count and not wanted):
             source.skipped[f"not {count} pairs"] += 1
-        elif not gold[0].text.strip():
+        elif not gold.text.strip():
             source.skipped["no usable answer"] += 1
         else:
-            yield gold[0], [pair for pair in pairs if pair != gold[0]][: count - 1]
+            found.append((gold, others[: count - 1]))
+        if len(found) == n_items:
+            break
+    source.finish(reader)
+    return found
+
+
+def _pairs(record: FileRecord) -> Pairs:
+    key = record.text("key")
+    pairs = [Document(value, name) for name, value in record.pairs("ordered_kv_records")]
+    if len(gold := [pair for pair in pairs if pair.title == key]) != 1:
+        raise record.error(f"the key is in ordered_kv_records {len(gold)} times, not once")
+    if record.has("value") and record.text("value") != gold[0].text:
+        raise record.error("value is not what the key has in ordered_kv_records")
+    return gold[0], [pair for pair in pairs if pair.title != key]
 
 
 def _line(number: int | None, pair: Document) -> str:

@@ -3,13 +3,14 @@
 import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 
 from minillm.analysis.answers import first_line, holds_answer
 from minillm.analysis.options.position import ANSWER_TOKENS
 from minillm.analysis.position.search import Passages
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.prose import invented_name, paragraphs
-from minillm.analysis.questions import Document, Question, read_questions
+from minillm.analysis.questions import Document, Question, question_reader
 
 USUAL_ITEMS = 30
 USUAL_DOCUMENTS = 10
@@ -27,7 +28,7 @@ def _items(source: ItemSource) -> list[Item]:
     settings = source.settings
     wanted = settings.items or USUAL_ITEMS
     if settings.data:
-        questions = read_questions(settings.data)
+        questions = _read(settings.data, wanted, source)
     else:
         n_invented = max(wanted, 3 * (settings.documents or 40))  # The others' passages serve as distractors.
         questions = list(islice(_invented(settings.seed), n_invented))
@@ -52,6 +53,22 @@ def _items(source: ItemSource) -> list[Item]:
         if len(items) == wanted:
             break
     return items
+
+
+def _read(path: str | Path, n_items: int, source: ItemSource) -> list[Question]:
+    """Stop at enough questions with their own distractors. One without any draws on the passages of the whole file."""
+    reader = question_reader(path)
+    questions: list[Question] = []
+    n_usable = 0
+    for question in reader:
+        questions.append(question)
+        n_documents = source.settings.documents or max(1 + len(questions[0].distractors), 3)
+        has_documents = len(question.gold) == 1 and len(question.distractors) >= n_documents - 1
+        n_usable += question.can_be_scored and has_documents
+        if n_usable == n_items and all(each.distractors for each in questions):
+            break
+    source.finish(reader)
+    return questions
 
 
 def _invented(seed: int) -> Iterator[Question]:
