@@ -103,8 +103,12 @@ def _tab_rows(lines: list[str], quoted: list[_Row]) -> list[_Row]:
     """
     width = len(quoted[0].cells)
     plain = [_Row(range(index, index + 1), line.rstrip("\n").split("\t")) for index, line in enumerate(lines)]
-    joining = (row for row in quoted if row.fault or sum(len(plain[i].cells) == width for i in row.lines) > 1)
-    if (suspect := next(joining, None)) is None:
+
+    def joins_rows(row: _Row) -> bool:
+        has_a_row_inside = any("\n" in cell and cell.count("\t") >= width - 1 for cell in row.cells)
+        return has_a_row_inside and sum(len(plain[index].cells) == width for index in row.lines) > 1
+
+    if (suspect := next((row for row in quoted if row.fault or joins_rows(row)), None)) is None:
         return quoted
     header, *body = (row for row in plain[quoted[0].lines.start :] if any(map(str.strip, row.cells)))
     cells = [cell for row in body for cell in row.cells]
