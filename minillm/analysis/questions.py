@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from minillm.analysis.answers import normalised
 from minillm.analysis.records import FileRecord, FromFile, Layout, Reader
+from minillm.errors import MinillmError
 
-ANSWERS = ("answers", "answer")
 PASSAGE = ("passage", "context")
 PASSAGES = ("passages", "contexts")
 
@@ -46,7 +46,7 @@ def read_questions(path: str | Path, limit: int | None = None, distractors: bool
 
 def question_reader(path: str | Path, distractors: bool = True) -> Reader[Question]:
     """As `read_questions`, for a caller that decides on the way how far to read."""
-    layout = Layout(["question", ANSWERS], _is_published, _single_questions)
+    layout = Layout(["question", ("answer", "answers")], _is_published, _single_questions)
     return Reader(path, layout, partial(_question, with_distractors=distractors))
 
 
@@ -87,12 +87,12 @@ def _question(record: FileRecord, with_distractors: bool) -> Question:
 
 def _answers(record: FileRecord) -> list[str]:
     """SQuAD gives each answer as an object with its `text`, or on the Hub all of them as one such object."""
-    key = record.first_of(*ANSWERS)
+    key = record.first_of("answers", "answer")
     is_squad = key == "answers" and record.holds_records(key)
     answers = [text for each in record.records(key) for text in _spans(each)] if is_squad else record.texts(key)
     is_impossible = record.has("is_impossible") and record.flag("is_impossible")
     if is_impossible or (is_squad and not answers):
-        raise record.error(f"{record.within}question has no answer in its passage")
+        raise MinillmError(f"{record.within}question has no answer in its passage")
     return answers
 
 
@@ -103,6 +103,8 @@ def _spans(answer: FileRecord) -> list[str]:
 def _own_passages(record: FileRecord) -> list[Document]:
     key = record.first_of(*PASSAGE, *PASSAGES)
     if not record.has(key):
+        if record.within:  # SQuAD's own file
+            raise MinillmError(f"{record.within}question is on a paragraph without a context")
         return []
     texts = [_filled(record, key)] if key in PASSAGE else filter(None, map(str.strip, record.texts(key)))
     return [Document(text, _title(record)) for text in texts]
@@ -110,7 +112,7 @@ def _own_passages(record: FileRecord) -> list[Document]:
 
 def _filled(record: FileRecord, key: str) -> str:
     if not (text := record.text(key).strip()):
-        raise record.error(f"{record.within}{key} is empty")
+        raise MinillmError(f"{record.within}{key} is empty")
     return text
 
 

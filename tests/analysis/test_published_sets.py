@@ -110,7 +110,7 @@ def test_an_unusable_record_is_skipped_only_in_a_published_set(write, caplog):
     bad = {"subject": "North Line", "prompt": "Who built NL?", "target_new": "Fiat"}
     facts = read_facts(write(KNOWEDIT, bad, KNOWEDIT, bad), "edit", limit=2)
     cause = "the subject 'North Line' is not in the prompt 'Who built NL?'"
-    assert (len(facts), facts.account.n_read, facts.account.skipped) == (2, 3, [(2, cause)])
+    assert (len(facts), facts.account.n_read, facts.account.skipped) == (2, 3, [((2, 2), cause)])
     assert f"skipped 1 of 3 records as unusable:\n  line 2: {cause}" in caplog.text
     with pytest.raises(MinillmError, match=r"set\.jsonl, line 2: the subject"):
         read_facts(write(bad | {"subject": "NL"}, bad), "edit")
@@ -149,7 +149,7 @@ def test_squad_is_the_same_nested_and_flat(write):
     for records, place in [([nested], "data[0].paragraphs[0].qas[1]."), (flat, "")]:
         (question,) = questions = read_questions(write(*records))
         assert question[:3] == ("Who?", ["Ada", "Ada cooks"], [Document("Ada cooks.", "T")])
-        assert questions.account.skipped == [(len(records), f"{place}question has no answer in its passage")]
+        assert questions.account.skipped == [((len(records), 2), f"{place}question has no answer in its passage")]
 
 
 def retrieved(answer):

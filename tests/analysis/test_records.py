@@ -20,9 +20,9 @@ ITEM = {
 LINE = json.dumps(ITEM).encode()
 
 
-def read(path, content):
+def read(path, content, ask=lambda record: record):
     path.write_bytes(content)
-    (record,) = Reader(path, Layout(["id"]), lambda record: record)
+    (record,) = Reader(path, Layout(["id"]), ask)
     return record
 
 
@@ -81,7 +81,7 @@ def test_typed_values_are_the_same_in_every_format(tmp_path, name, content):
 )
 def test_a_wrong_value_is_named_with_its_place(tmp_path, ask, message):
     with pytest.raises(MinillmError, match=f"a.jsonl, line 2: {message}"):
-        ask(read(tmp_path / "a.jsonl", b"\n" + LINE))
+        read(tmp_path / "a.jsonl", b"\n" + LINE, ask)
 
 
 def test_a_cut_gzip_file_is_refused_and_a_huge_one_is_not_unpacked(tmp_path, monkeypatch):
@@ -156,7 +156,11 @@ def test_files_as_people_save_them(tmp_path, name, content, expected):
             ", line 2: question is empty",
         ),
         ("book.xlsx", zipped({"[Content_Types].xml": "", "xl/workbook.xml": ""}), " is not a text file: save"),
-        ("data.parquet", b"PAR1\x15\x04\x00\x00", " is not a text file: save"),
+        ("data.parquet", b"PAR1\x15\x04\x00\x00", ", line 1: a NUL character.* Parquet"),
+        ("one-line.json", '[{"question": "Q", "answer": 1}, {"answer": 2}]', ", line 1, record 2: question is missing"),
+        ("twice.csv", "question,answer,passage,passage\nQ,x,,p", ", line 2: 'passage' is given twice"),
+        ("short.csv", CSV + "Q", ", line 2: answer is missing"),
+        ("blank.csv", "\n", " holds no records"),
         ("two.zip", zipped({"a.csv": CSV, "b.csv": CSV}), " holds 2 files"),
         ("cut.zip", zipped({"a.csv": CSV})[:-9], " is cut short"),
     ],

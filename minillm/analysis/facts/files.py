@@ -60,7 +60,7 @@ def _fact(record: FileRecord, purpose: Purpose) -> Fact:
     subject = request.text(names.subject).strip()
     targets = names.new if purpose == "edit" else (*names.original, "attribute", "target")
     if not (target := _answer(request, *targets)):
-        raise record.error(f"the target is missing: give {' or '.join(sorted(targets))}")
+        raise MinillmError(f"the target is missing: give {' or '.join(sorted(targets))}")
     scoring: dict[str, Any] = {}
     if purpose == "edit":
         scoring = {
@@ -71,10 +71,7 @@ def _fact(record: FileRecord, purpose: Purpose) -> Fact:
             "generation_prompts": _prompts(record, subject, "generation_prompts"),
             "relation": _answer(request, "relation_id"),
         }
-    try:
-        return Fact.of(prompt, subject, target, **scoring)
-    except MinillmError as error:
-        raise record.error(error) from None
+    return Fact.of(prompt, subject, target, **scoring)
 
 
 def _answer(record: FileRecord, *keys: str) -> str | None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from minillm.analysis.records.record import FileRecord
-from minillm.analysis.records.text import LineError, line_error, read_text
+from minillm.analysis.records.text import line_error, read_text
 from minillm.analysis.records.values import DECODER, JsonObject
+from minillm.errors import MinillmError
 
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")  # Files that were joined have a byte-order mark in the middle.
 _TOO_DEEP = "the JSON is nested too deeply"
@@ -45,10 +46,10 @@ def json_records(path: Path, text: str) -> Iterator[FileRecord]:
             raise line_error(path, line, _TOO_DEEP) from None
         if not isinstance(value, JsonObject):
             raise line_error(path, line, "expected a JSON object")
-        yield FileRecord(path, line, value.pairs)
+        yield FileRecord(line, value.pairs)
     if is_in_array:
         raise line_error(path, text.rstrip().count("\n") + 1, "not valid JSON (the array has no closing bracket)")
 
 
-def _invalid(path: Path, error: json.JSONDecodeError, remark: str = "") -> LineError:
+def _invalid(path: Path, error: json.JSONDecodeError, remark: str = "") -> MinillmError:
     return line_error(path, error.lineno, f"not valid JSON ({error.msg.removesuffix(' at')}){remark}")

@@ -6,11 +6,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from minillm.analysis.records.account import Account, FromFile
+from minillm.analysis.records.account import Account, FromFile, Place
 from minillm.analysis.records.json_files import json_records
 from minillm.analysis.records.record import FileRecord
 from minillm.analysis.records.tables import Columns, table_records
-from minillm.analysis.records.text import LineError, read_text
+from minillm.analysis.records.text import line_error, read_text
+from minillm.errors import MinillmError
 
 T = TypeVar("T")
 
@@ -29,26 +30,28 @@ class Layout(NamedTuple):
 class Reader(Generic[T]):
     """Yields `convert(record)` for each record of a file, and parses no more of them than are asked for.
 
-    `convert` raises `record.error` for a record that it cannot use, and the `account` decides whether that stands.
+    `convert` raises a `MinillmError` for a record that it cannot use. The `account` then skips the record, or raises
+    that error with the file and the line.
     """
 
     def __init__(self, path: str | Path, layout: Layout, convert: Callable[[FileRecord], T]) -> None:
         self.account = Account(Path(path).expanduser())
         self._layout = layout
         self._convert = convert
-        self._lines: list[int] = []
+        self._places: list[Place] = []
 
     def __iter__(self) -> Iterator[T]:
         account = self.account
         for record in self._records():
             account.n_read += 1
+            place = Place(record.line, account.n_read)
             try:
                 item = self._convert(record)
-            except LineError as error:
-                account.refuse(error.line, error.cause)
+            except MinillmError as error:
+                account.refuse(place, error)
                 continue
             account.unused |= dict.fromkeys(re.sub(r"\[\d+\]", "", name) for name in record.unused())
-            self._lines.append(record.line)
+            self._places.append(place)
             yield item
         account.check_any_left()
 
@@ -56,18 +59,21 @@ class Reader(Generic[T]):
         """Return the first `limit` items, or all of them, and log what was left out."""
         items = list(islice(self, limit))
         self.account.log()
-        return FromFile(zip(items, self._lines, strict=True), self.account)
+        return FromFile(zip(items, self._places, strict=True), self.account)
 
     def _records(self) -> Iterator[FileRecord]:
         for number, record in enumerate(_parse(self.account.path, self._layout.columns)):
             if number == 0:
                 self.account.is_published = not record.is_row and self._layout.is_published(record)
-            yield from self._layout.split(record)
+            try:
+                yield from self._layout.split(record)
+            except MinillmError as error:
+                raise line_error(self.account.path, record.line, error) from None
 
 
 def _parse(path: Path, columns: Columns) -> Iterator[FileRecord]:
     text = read_text(path)
-    if _plain_name(path).endswith(_JSON_SUFFIXES) or _OPENS_JSON_RECORDS.match(text):
+    if _plain_name(path).endswith(_JSON_SUFFIXES) or _OPENS_JSON_RECORDS.match(text) or not text.strip():
         return json_records(path, text)
     return table_records(path, text, columns)
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, TypeVar
 
-from minillm.analysis.records.text import SURROGATE, LineError, as_typed, line_error
+from minillm.analysis.records.text import SURROGATE, as_typed
 from minillm.analysis.records.values import JsonObject, parsed
+from minillm.errors import MinillmError
 
 T = TypeVar("T")
 
@@ -19,29 +19,27 @@ _OPENS_AN_OBJECT = re.compile(r"""\s*\{\s*['"][^'"]*['"]\s*:""")
 
 
 class FileRecord:
-    """One JSON object or one row of a table. Its getters check a field's type, and name the line if it is wrong.
+    """One JSON object or one row of a table. Its getters check a field's type, and name the field if it is wrong.
 
     It keeps track of the fields that were asked for, so that the others can be named as unused.
     """
 
-    def __init__(
-        self, path: Path, line: int, pairs: Iterable[tuple[str, Any]], is_row: bool = False, within: str = ""
-    ) -> None:
-        self.path = path
+    def __init__(self, line: int, pairs: Iterable[tuple[str, Any]], is_row: bool = False, within: str = "") -> None:
         self.line = line
         self.is_row = is_row
         self.within = within  # where a nested record is, such as "ctxs[3]."
         self.fields: dict[str, Any] = {}
+        self._given_twice: set[str] = set()
         for name, value in pairs:
             if self.fields.setdefault(key := key_of(name), value) != value:
-                raise self.error(f"{within + key!r} is given twice")
+                self._given_twice.add(key)
         self._used: set[str] = set()
         self._passed_over: list[str] = []
         self._nested_records: list[FileRecord] = []
 
     def has(self, key: str) -> bool:
         """False for a key that is absent or null, and for an empty cell."""
-        return self.fields.get(key) not in (None, "")
+        return self.fields.get(key) not in (None, "") or key in self._given_twice
 
     def first_of(self, *keys: str) -> str:
         """Return the first of a field's names that has a value, or else the first that is there, or else the first."""
@@ -58,10 +56,11 @@ class FileRecord:
         return self._text(key, self._value(key))
 
     def integer(self, key: str) -> int:
+        value = self._value(key)
         with suppress(ValueError):
-            if isinstance(value := self.fields.get(key), str) and float(value).is_integer():
-                return int(float(self._value(key)))
-        raise self._wrong(key, "a whole number", self._value(key))
+            if isinstance(value, str) and float(value).is_integer():
+                return int(float(value))
+        raise self._wrong(key, "a whole number", value)
 
     def flag(self, key: str) -> bool:
         if (flag := _FLAGS.get(str(self._value(key)).strip().lower())) is None:
@@ -92,17 +91,16 @@ class FileRecord:
         """Yield the name of each field that has a value and was never asked for, in nested records too."""
         yield from self._passed_over
         for key, value in self.fields.items():
-            if key not in self._used and value not in (None, "", [], {}):
+            if key not in self._used and self.has(key) and value not in ([], {}):
                 yield self.within + key
         for record in self._nested_records:
             yield from record.unused()
 
-    def error(self, cause: object) -> LineError:
-        return line_error(self.path, self.line, cause)
-
     def _value(self, key: str) -> Any:
+        if key in self._given_twice:
+            raise MinillmError(f"{self.within + key!r} is given twice")
         if self.fields.get(key) is None:
-            raise self.error(f"{self.within}{key} is missing")
+            raise MinillmError(f"{self.within}{key} is missing")
         self._used.add(key)
         return self.fields[key]
 
@@ -126,7 +124,7 @@ class FileRecord:
         if isinstance(items, list) and (is_plural or (self.is_row and has_quoted_items)):
             return items
         if is_plural or has_quoted_items or (self.is_row and isinstance(items, list)):
-            raise self.error(
+            raise MinillmError(
                 f"{self.within}{key} is {text!r:.40}, which may be one text or a list: "
                 'write it as a JSON list with each text in double quotes, such as ["[1, 2]"] or ["1", "2"]'
             )
@@ -138,7 +136,7 @@ class FileRecord:
         if not isinstance(value, str):
             raise self._wrong(name, "text", value)
         if not value.isascii() and (half := SURROGATE.search(value)):
-            raise self.error(
+            raise MinillmError(
                 f"{self.within}{name} has {half[0]!r}, which is half of a character such as an emoji: "
                 "delete it or restore the other half, and save the file as UTF-8"
             )
@@ -156,12 +154,12 @@ class FileRecord:
         found = parsed(value) if isinstance(value, str) and _OPENS_AN_OBJECT.match(value) else value
         if not isinstance(found, JsonObject):
             raise self._wrong(name, "a JSON object", value)
-        record = FileRecord(self.path, self.line, found.pairs, within=f"{self.within}{name}.")
+        record = FileRecord(self.line, found.pairs, within=f"{self.within}{name}.")
         self._nested_records.append(record)
         return record
 
-    def _wrong(self, name: str, wanted: str, value: Any) -> LineError:
-        return self.error(f"{self.within}{name} must be {wanted}, not {json.dumps(value):.40}")
+    def _wrong(self, name: str, wanted: str, value: Any) -> MinillmError:
+        return MinillmError(f"{self.within}{name} must be {wanted}, not {json.dumps(value):.40}")
 
 
 @lru_cache(maxsize=1024)  # Every record repeats the same few names.

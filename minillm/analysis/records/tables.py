@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ def table_records(path: Path, text: str, columns: Columns) -> Iterator[FileRecor
             raise line_error(path, line, f"a second header, with other columns than the one on line {start + 1}")
         if any(map(str.strip, row.cells[len(header) :])):
             raise line_error(path, line, f"more cells than the header has: put quotes round text with {delimiter!r}")
-        yield FileRecord(path, line, zip(names, row.cells, strict=False), is_row=True)
+        yield FileRecord(line, zip_longest(names, row.cells[: len(names)]), is_row=True)
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, str]:

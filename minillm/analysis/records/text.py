@@ -15,22 +15,11 @@ from minillm.errors import MinillmError
 
 MAX_FILE_SIZE = 250_000_000  # in bytes as stored, and in characters once unpacked
 SURROGATE = re.compile("[\ud800-\udfff]")
-_HOW_TO_SAVE = 'save the file as UTF-8, which Excel calls "CSV UTF-8"'
-_NOT_TEXT = "is not a text file: save a workbook as CSV UTF-8, and Parquet or Arrow as JSON lines"
+_OTHER_FORMATS = "save a workbook as CSV UTF-8, and Parquet or Arrow as JSON lines"
 
 
-class LineError(MinillmError):
-    """A mistake on one line of a file."""
-
-    line: int
-    cause: str
-
-
-def line_error(path: Path, line: int, cause: object) -> LineError:
-    error = LineError(f"{path}, line {line}: {cause}")
-    error.line = line
-    error.cause = str(cause)
-    return error
+def line_error(path: Path, line: int, cause: object) -> MinillmError:
+    return MinillmError(f"{path}, line {line}: {cause}")
 
 
 def as_typed(text: str) -> str:
@@ -92,7 +81,7 @@ def _unpacked(path: Path, raw: io.BufferedReader) -> Any:
         return raw
     archive = zipfile.ZipFile(raw)
     if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):  # Office and OpenDocument files are zips.
-        raise MinillmError(f"{path} {_NOT_TEXT}")
+        raise MinillmError(f"{path} is not a text file: {_OTHER_FORMATS}")
     # macOS adds hidden files to every zip.
     names = [name for name in archive.namelist() if name[-1:] != "/" and PurePosixPath(name).name[:1] != "."]
     if len(names) != 1:
@@ -104,10 +93,13 @@ def _unpacked(path: Path, raw: io.BufferedReader) -> Any:
 
 
 def _check_decoded(path: Path, first_line: int, piece: str) -> None:
-    if "\0" in piece and first_line == 1:
-        raise MinillmError(f"{path} {_NOT_TEXT}")
-    if found := SURROGATE.search(piece) or re.search("\0", piece):
-        before = piece[: found.start()]
-        last_words = before.rpartition("\n")[2][-20:]
-        where = f"after {last_words!r}" if last_words else "at the line's start"
-        raise line_error(path, first_line + before.count("\n"), f"the text {where} is not UTF-8: {_HOW_TO_SAVE}")
+    if (offset := piece.find("\0")) >= 0:
+        cause = f"a NUL character, so this is not plain text: delete it, or {_OTHER_FORMATS}"
+    elif found := SURROGATE.search(piece):
+        offset = found.start()
+        last_words = piece[:offset].rpartition("\n")[2][-20:]
+        where = f" after {last_words!r}" if last_words else ""
+        cause = f'the text{where} is not UTF-8: save the file as UTF-8, which Excel calls "CSV UTF-8"'
+    else:
+        return
+    raise line_error(path, first_line + piece.count("\n", 0, offset), cause)

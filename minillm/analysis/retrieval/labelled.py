@@ -118,12 +118,12 @@ def _example(record: FileRecord) -> Example:
     names = [each.text("idx") for each in paragraphs]
     gold = list(dict.fromkeys(record.texts("gt_docs")))
     if not gold:
-        raise record.error("gt_docs is empty")
+        raise MinillmError("gt_docs is empty")
     for name in gold:
         if (count := names.count(name)) != 1:
-            raise record.error(f"gt_docs names {name!r:.60}, which is the idx of {count} paragraphs, not of one")
+            raise MinillmError(f"gt_docs names {name!r:.60}, which is the idx of {count} paragraphs, not of one")
     if not (question := record.text("question").strip()):
-        raise record.error("question is empty")
+        raise MinillmError("question is empty")
     titles = [f"{each.text('title')}\n" if each.has("title") else "" for each in paragraphs]
     documents = [title + each.text("paragraph_text").strip() for title, each in zip(titles, paragraphs, strict=True)]
     return Example(question, documents, list(map(names.index, gold)))

@@ -114,13 +114,9 @@ def read_needles(path: str | Path) -> tuple[Needle, ...]:
     lines: dict[Needle, int] = {}
 
     def convert(record: FileRecord) -> Needle:
-        fields = [record.text(column) for column in COLUMNS]
-        try:
-            needle = Needle(*fields)
-        except MinillmError as error:
-            raise record.error(error) from None
+        needle = Needle(*map(record.text, COLUMNS))
         if needle in lines:
-            raise record.error(f"the same needle as on line {lines[needle]}, which would count twice")
+            raise MinillmError(f"the same needle as on line {lines[needle]}, which would count twice")
         lines[needle] = record.line
         return needle
 

@@ -14,6 +14,7 @@ from minillm.analysis.position.tasks.puzzles import PUZZLES, Puzzle, paragraph
 from minillm.analysis.prose import paragraphs
 from minillm.analysis.questions import Document
 from minillm.analysis.records import FileRecord, Layout, Reader
+from minillm.errors import MinillmError
 
 USUAL_ITEMS = 6
 USUAL_LENGTHS = (250, 500, 1000)
@@ -118,7 +119,7 @@ def _read(path: str | Path, source: ItemSource) -> Iterator[Instance]:
     def new_row(record: FileRecord) -> Row:
         row = _row(record)
         if row.placement in found[row.sample, row.length, row.padding]:
-            raise record.error("an earlier record has the same sample, ctx_size, padding_type and dispersion")
+            raise MinillmError("an earlier record has the same sample, ctx_size, padding_type and dispersion")
         return row
 
     reader = Reader(path, Layout(["mixin", "label", "dispersion"], is_published=lambda record: True), new_row)
@@ -146,11 +147,11 @@ def _row(record: FileRecord) -> Row:
     facts = [fact.strip() for fact in record.texts(key) if fact.strip()]
     text = record.text("mixin")
     if len(facts) != 2:
-        raise record.error(f"{key} must be a list of two texts, not of {len(facts)}")
+        raise MinillmError(f"{key} must be a list of two texts, not of {len(facts)}")
     if absent := [fact for fact in facts if fact not in text]:
-        raise record.error(f"mixin lacks the key fact {absent[0]!r:.60}")
+        raise MinillmError(f"mixin lacks the key fact {absent[0]!r:.60}")
     if (placement := record.text("dispersion").strip().lower()) not in PLACEMENTS:
-        raise record.error(f"dispersion must be one of {', '.join(PLACEMENTS)}, not {placement!r:.40}")
+        raise MinillmError(f"dispersion must be one of {', '.join(PLACEMENTS)}, not {placement!r:.40}")
     rule = " ".join(record.texts("rule")) if record.has("rule") else ""
     return Row(
         sample=Sample(record.text("dataset").strip(), record.text("sample_id").strip(), record.flag("label")),

@@ -11,6 +11,7 @@ from minillm.analysis.answers import first_line
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.questions import Document
 from minillm.analysis.records import FileRecord, Layout, Reader
+from minillm.errors import MinillmError
 
 USUAL_ITEMS = 40
 USUAL_PAIRS = 40
@@ -69,9 +70,9 @@ def _pairs(record: FileRecord) -> Pairs:
     key = record.text("key")
     pairs = [Document(value, name) for name, value in record.pairs("ordered_kv_records")]
     if len(gold := [pair for pair in pairs if pair.title == key]) != 1:
-        raise record.error(f"the key is in ordered_kv_records {len(gold)} times, not once")
+        raise MinillmError(f"the key is in ordered_kv_records {len(gold)} times, not once")
     if record.has("value") and record.text("value") != gold[0].text:
-        raise record.error("value is not what the key has in ordered_kv_records")
+        raise MinillmError("value is not what the key has in ordered_kv_records")
     return gold[0], [pair for pair in pairs if pair.title != key]
 
 
