@@ -122,6 +122,7 @@ def describe_run(command: str, model: Transformer, settings: dict[str, Any], **m
         "command": command,
         **({"method_version": METHOD_VERSIONS[command]} if command in METHOD_VERSIONS else {}),
         "model": model.source.name if model.source else "unnamed",
+        **(model.source.labels if model.source else {}),
         "model_fingerprint": fingerprint(model),
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": model.device.type,

@@ -31,6 +31,8 @@ _RUN_KEYS = (
     "command",
     "method_version",
     "model",
+    "revision",
+    "base",
     "model_fingerprint",
     "dtype",
     "device",

@@ -3,12 +3,14 @@
 One model is in memory at a time, and neither side keeps a prompt's whole logits or attention.
 """
 
+import copy
 import logging
 import math
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -23,15 +25,14 @@ from minillm.analysis.options.checkpoints import VerifyArguments
 from minillm.analysis.progress import reporting
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.checkpoint import load, placement
-from minillm.checkpoint.config import CONFIG
+from minillm.checkpoint.config import parse_config
 from minillm.checkpoint.keys import QUANTISATION_KEYS
 from minillm.checkpoint.saving import config_json
-from minillm.checkpoint.settings import read_json
 from minillm.decoding import Sampling, generate, record
 from minillm.errors import MinillmError
-from minillm.model import Config, Transformer, Watch
+from minillm.model import Config, Source, Transformer, Watch
 from minillm.text import Tokenizer
-from minillm.text.files import one_line
+from minillm.text.files import gathered, one_line
 from minillm_kernels import memory
 from minillm_kernels.products import full_precision, honours_float32
 
@@ -111,11 +112,11 @@ def verify(options: VerifyArguments) -> Parity:
     """Compare token ids, logits, attention and greedy output, on a short prompt and on one of `length` tokens."""
     if find_spec("transformers") is None:
         raise MinillmError("verify compares with transformers, which is not installed: pip install transformers")
-    model, tokenizer = load(
-        options.name, options.dtype, options.device, revision=options.revision, rope_scaling=options.rope_scaling
-    )
-    assert model.source
-    folder = model.source.folder
+    model, tokenizer = load(options.name, options.dtype, options.device, **options.for_load)
+    source = model.source
+    assert source
+    if source.adapter and find_spec("peft") is None:
+        raise MinillmError("verify compares an adapter with PEFT, which is not installed: pip install peft")
     precision = model.dtype
     place = _reference_device(model)
     config = _config_for_transformers(model, options.rope_scaling is not None)
@@ -128,11 +129,12 @@ def verify(options: VerifyArguments) -> Parity:
         del model
         progress("Running minillm, then transformers", 1, 2)
         with _transformers() as transformers:
-            checks = _token_checks(transformers, folder, tokenizer)
-            exact = _run_theirs(transformers, folder, config, torch.float32, place, ours)
+            with gathered(tokenizer.files) as folder:
+                checks = _token_checks(transformers, folder, tokenizer)
+            exact = _run_theirs(transformers, source, config, torch.float32, place, ours)
             rounded = []
             if precision != torch.float32:
-                rounded = _run_theirs(transformers, folder, config, precision, place, ours)
+                rounded = _run_theirs(transformers, source, config, precision, place, ours)
         progress("Running minillm, then transformers", 2, 2)
     for i, own in enumerate(ours):
         checks += _model_checks(own, exact[i], rounded[i] if rounded else None)
@@ -142,8 +144,13 @@ def verify(options: VerifyArguments) -> Parity:
 def _config_for_transformers(model: Transformer, is_rescaled: bool) -> dict[str, Any] | None:
     """Return None if transformers can follow the checkpoint's own config.json."""
     assert model.source
-    stored = read_json(model.source.folder / CONFIG)
-    return config_json(model) if is_rescaled or any(map(stored.get, QUANTISATION_KEYS)) else None
+    if not is_rescaled and not any(map(model.source.config.get, QUANTISATION_KEYS)):
+        return None
+    if model.source.adapter:  # The config is for the base, whose vocabulary and tying the adapter may have changed.
+        base = parse_config(model.source.config, None, model.source.config_origin)
+        model = copy.copy(model)
+        model.config = replace(model.config, vocab_size=base.vocab_size, tied_embeddings=base.tied_embeddings)
+    return config_json(model)
 
 
 def _lengths(config: Config, asked: int | None) -> list[int]:
@@ -244,7 +251,7 @@ def _token_checks(transformers: Any, folder: Path, tokenizer: Tokenizer) -> list
 
 def _run_theirs(
     transformers: Any,
-    folder: Path,
+    source: Source,
     config: dict[str, Any] | None,
     dtype: torch.dtype,
     device: torch.device,
@@ -253,9 +260,21 @@ def _run_theirs(
     options = {"config": transformers.AutoConfig.for_model(**config)} if config else {}
     with torch.device("cpu"), full_precision(device):  # The yardstick must not follow torch's global settings either.
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
+            source.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
         )
+        if source.adapter:
+            model = _with_adapter(model, source.adapter, vocab_size=runs[0].logits.shape[-1])
         return [_follow(model.to(device), transformers.DynamicCache(config=model.config), run) for run in runs]
+
+
+def _with_adapter(model: Any, adapter: Path, vocab_size: int) -> Any:
+    """Put PEFT's layers into the model. They stay unmerged, so that the check does not rest on another merge."""
+    from peft import PeftModel
+
+    if len(model.get_input_embeddings().weight) != vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    with warnings.catch_warnings(action="ignore"):
+        return PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").get_base_model()
 
 
 @torch.no_grad()

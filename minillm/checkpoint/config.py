@@ -44,9 +44,8 @@ def read_config(folder: Path, rope_scaling: RopeScaling = None) -> Config:
     return config
 
 
-def note_leftover_quantisation(folder: Path) -> None:
+def note_leftover_quantisation(given: JsonFields) -> None:
     """Give notice if the config speaks of quantisation. Call this once the weights have proved to be plain floats."""
-    given = JsonFields(read_json(folder / CONFIG), str(folder / CONFIG))
     for key in filter(given.values.get, QUANTISATION_KEYS):
         given.notice(f"{key} is ignored, as the weights are plain floats")
 

@@ -12,7 +12,7 @@ import torch
 
 from minillm.checkpoint import layout
 from minillm.checkpoint.families import FAMILIES
-from minillm.checkpoint.files import Stored
+from minillm.checkpoint.files import Readable, read_whole
 from minillm.model import Transformer
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _ON_TOP = re.compile(r"(\w*(head|score|classifier|reward|critic|outputs)\w*|mtp\
 _LAYER = re.compile(r"\w+\.(\d+)\..+")
 
 
-def without_extras(model: Transformer, stored: Mapping[str, Stored], origin: str) -> dict[str, Stored]:
+def without_extras(model: Transformer, stored: Mapping[str, Readable], origin: str) -> dict[str, Readable]:
     """Return the tensors without those that are safe to ignore, which a notice names."""
     needed = {name for names in FAMILIES[model.config.family].layouts for name in layout.views(model, names)}
     modules = {name.split(".")[0] for name in needed}
@@ -41,9 +41,5 @@ def without_extras(model: Transformer, stored: Mapping[str, Stored], origin: str
     return {name: tensor for name, tensor in stored.items() if name not in extras}
 
 
-def _is_zero(bias: Stored) -> bool:
-    if bias.dtype is None or len(bias.shape) != 1:
-        return False
-    values = torch.empty(bias.shape, dtype=bias.dtype, device="cpu")
-    bias.read_into(values)
-    return not values.any()
+def _is_zero(bias: Readable) -> bool:
+    return bias.dtype is not None and len(bias.shape) == 1 and not read_whole(bias, torch.float32).any()

@@ -3,9 +3,10 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -18,10 +19,28 @@ from minillm_kernels import memory
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 _QUANTISED = re.compile(r"\.(qweight|weight_packed|weight_scale\w*|weight\.absmax|SCB|scales)$")
 _CHUNK_BYTES = 2 << 20
+
+
+def is_adapter(files: Collection[str]) -> bool:
+    """True if these files are those of an adapter, and not of a whole model."""
+    return ADAPTER_CONFIG in files and WEIGHTS not in files and INDEX not in files
+
+
+def refuse_other_adapters(name: str, files: Collection[str]) -> None:
+    """Raise unless an adapter's tensors are in the one format that minillm loads."""
+    if ADAPTER_WEIGHTS not in files and "adapter_model.bin" in files:
+        raise MinillmError(
+            f"{name} holds only a pickled adapter (adapter_model.bin), which can run code when opened: "
+            "save it again with PEFT, or load the PeftModel in Python"
+        )
+    if ADAPTER_WEIGHTS not in files:
+        raise MinillmError(f"{name} is an adapter without its weights: {ADAPTER_WEIGHTS} is missing")
 
 
 def refuse_other_formats(name: str, files: Collection[str]) -> None:
@@ -31,14 +50,14 @@ def refuse_other_formats(name: str, files: Collection[str]) -> None:
     if {"hf_quant_config.json", "quantize_config.json", "quant_config.json"} & set(files):
         raise MinillmError(f"{name} is quantised; use the unquantised model")
     suffixes = {Path(file).suffix for file in files}
-    if "adapter_config.json" in files:
-        raise MinillmError(f"{name} holds only an adapter: merge it into its base model and save that")
+    if ADAPTER_WEIGHTS in files:
+        raise MinillmError(f"{name} is an adapter without its settings: {ADAPTER_CONFIG} is missing")
     if ".gguf" in suffixes:
         raise MinillmError(f"{name} holds only GGUF weights: use the original safetensors checkpoint")
     if suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
         raise MinillmError(
             f"{name} holds only pickled (.bin or .pt) weights, which can run code when opened: "
-            "use a safetensors copy, or save one with transformers"
+            "use a safetensors copy, or open it with transformers and give that model to minillm.load"
         )
 
 
@@ -63,6 +82,69 @@ def weight_files(folder: Path, files: Collection[str]) -> dict[str, set[str] | N
     return dict(shards)
 
 
+class Readable(Protocol):
+    """A tensor that has not been read yet, wherever it lies."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None for whatever is not a plain float."""
+
+    @property
+    def code(self) -> str:
+        """The name of its dtype, for messages."""
+
+    def read_into(self, target: Tensor) -> None: ...
+
+
+def read_whole(tensor: Readable, dtype: torch.dtype) -> Tensor:
+    """Return a copy of the tensor on the CPU."""
+    values = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+    tensor.read_into(values)
+    return values
+
+
+def are_equal(first: Readable, second: Readable) -> bool:
+    """True if two tensors have the same values. Large ones are compared without a copy where that is possible."""
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    if isinstance(first, Stored) and isinstance(second, Stored) and first.code == second.code:
+        return all(map(torch.equal, first.chunks(), second.chunks()))
+    if isinstance(first, Held) and isinstance(second, Held):
+        return torch.equal(first.tensor, second.tensor.to(first.tensor.device))
+    return torch.equal(read_whole(first, torch.float32), read_whole(second, torch.float32))
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """A tensor in memory, which is only ever copied from."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.tensor.dtype if self.tensor.dtype in _DTYPES.values() else None
+
+    @property
+    def code(self) -> str:
+        return str(self.tensor.dtype).removeprefix("torch.")
+
+    def read_into(self, target: Tensor) -> None:
+        target.copy_(self.tensor)
+
+    def matrix(self, index: int) -> "Held":
+        """One of a stack of matrices."""
+        return Held(self.tensor[index])
+
+
 class Stored(NamedTuple):
     """A tensor in a file. It is read, not mapped: mapped pages would count as a second copy of the weights."""
 
@@ -73,7 +155,6 @@ class Stored(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """None for whatever is not a plain float."""
         return _DTYPES.get(self.code)
 
     def read_into(self, target: Tensor) -> None:
@@ -81,15 +162,16 @@ class Stored(NamedTuple):
             self._read(target, 0)
             return
         start = 0
-        for rows in self._chunks():
+        for rows in self.chunks():
             target[start : start + len(rows)].copy_(rows)
             start += len(rows)
 
-    def equals(self, other: "Stored") -> bool:
-        alike = (self.code, self.shape) == (other.code, other.shape)
-        return alike and all(map(torch.equal, self._chunks(), other._chunks()))
+    def matrix(self, index: int) -> "Stored":
+        """One of a stack of matrices."""
+        n_bytes = math.prod(self.shape[1:]) * _DTYPES[self.code].itemsize
+        return self._replace(offset=self.offset + index * n_bytes, shape=self.shape[1:])
 
-    def _chunks(self) -> Iterator[Tensor]:
+    def chunks(self) -> Iterator[Tensor]:
         """Runs of whole rows, in one buffer that is used again."""
         n_rows, *row = self.shape
         row_bytes = math.prod(row) * _DTYPES[self.code].itemsize
@@ -106,20 +188,26 @@ class Stored(NamedTuple):
         return target
 
 
-def stored_tensors(folder: Path, files: Collection[str]) -> dict[str, Stored]:
+def place_on_disk(tensor: Readable) -> tuple[Path, int]:
+    """A key that sorts tensors into the order in which a disk reads them fastest."""
+    return (tensor.path, tensor.offset) if isinstance(tensor, Stored) else (Path(), 0)
+
+
+def stored_tensors(folder: Path, files: Collection[str]) -> dict[str, Readable]:
     """Every tensor of a checkpoint by name, from the headers alone. A stack of experts counts as its matrices."""
     tensors: dict[str, Stored] = {}
     for shard, listed in weight_files(folder, files).items():
-        found = _read_header(folder / shard)
+        found = read_header(folder / shard)
         if listed is not None and (absent := sorted(listed - set(found))):
             raise MinillmError(f"{folder / shard} is missing the tensor {absent[0]!r}, which {INDEX} places in it")
         if twice := sorted(set(found) & set(tensors)):
             raise MinillmError(f"{folder / shard} repeats the tensor {twice[0]!r} of another shard")
         tensors |= found
-    return dict(part for name, tensor in tensors.items() for part in _unstack(name, tensor))
+    return unstacked(tensors)
 
 
-def _read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, Stored]:
+    """Every tensor of one safetensors file by name."""
     # The library checks the header against itself and the file's length, but does not tell the offsets.
     with reading(path), safe_open(path, framework="numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -131,12 +219,12 @@ def _read_header(path: Path) -> dict[str, Stored]:
     }
 
 
-def _unstack(name: str, tensor: Stored) -> list[tuple[str, Stored]]:
-    if len(tensor.shape) != 3 or ".experts." not in name or tensor.dtype is None or 0 in tensor.shape:
-        return [(name, tensor)]
-    count, rows, columns = tensor.shape
-    step = rows * columns * tensor.dtype.itemsize
-    return [
-        (f"{name}.{expert}.weight", tensor._replace(offset=tensor.offset + expert * step, shape=(rows, columns)))
-        for expert in range(count)
-    ]
+def unstacked(tensors: Mapping[str, Stored | Held]) -> dict[str, Readable]:
+    """Return the tensors with each stack of experts as its numbered matrices."""
+    matrices: dict[str, Readable] = {}
+    for name, tensor in tensors.items():
+        if len(tensor.shape) == 3 and ".experts." in name and tensor.dtype and 0 not in tensor.shape:
+            matrices |= {f"{name}.{expert}.weight": tensor.matrix(expert) for expert in range(tensor.shape[0])}
+        else:
+            matrices[name] = tensor
+    return matrices

@@ -6,16 +6,20 @@ import re
 from pathlib import Path
 
 from minillm.checkpoint import hub
+from minillm.checkpoint.files import ADAPTER_CONFIG
 from minillm.errors import MinillmError
 
 # weights/ here, or in the clone that minillm runs from.
 _WEIGHTS_FOLDERS = (Path("weights"), Path(__file__).parents[2] / "weights")
 
 
-def find(name: str | Path, revision: str | None, *, weights: bool = True, tokenizer: bool = True) -> Path:
+def find(
+    name: str | Path, revision: str | None, *, weights: bool = True, tokenizer: bool = True, as_adapter: bool = False
+) -> Path:
     """Return a checkpoint's folder: `name` itself, or weights/NAME, or a download from the Hub.
 
-    `weights` and `tokenizer` say which files a download must fetch.
+    `weights` and `tokenizer` say which files a download must fetch. With `as_adapter`, the weights are an adapter's
+    even if whole ones lie beside it.
     """
     if not str(name).strip():
         raise MinillmError("the model's name is empty: give a folder, a name under weights/, or a Hub id")
@@ -23,7 +27,9 @@ def find(name: str | Path, revision: str | None, *, weights: bool = True, tokeni
     for folder in (path, *(weights_folder / path for weights_folder in _WEIGHTS_FOLDERS)):
         if folder.is_dir():
             if revision is not None:
-                raise MinillmError(f"{folder} is a local folder, and only a Hub model has revisions")
+                advice = ": for that of its base, give `base` as OWNER/NAME@REVISION"
+                advice = advice if (folder / ADAPTER_CONFIG).exists() else ""
+                raise MinillmError(f"{folder} is a local folder, and only a Hub model has revisions{advice}")
             return folder.resolve()
         if folder.is_symlink() and not folder.exists():
             raise MinillmError(f"{folder} is a link to {folder.readlink()}, which does not exist")
@@ -34,7 +40,7 @@ def find(name: str | Path, revision: str | None, *, weights: bool = True, tokeni
         raise MinillmError(f"{name} is a model's page: give its Hub id, {address[1]}")
     owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name) if isinstance(name, str) else None
     if owner and owner[1] != "weights" and not path.parent.is_dir():
-        return hub.fetch(owner[0], revision, weights=weights, tokenizer=tokenizer)
+        return hub.fetch(owner[0], revision, weights=weights, tokenizer=tokenizer, as_adapter=as_adapter)
     raise MinillmError(f"there is no folder {str(name)!r}{_advice(path)}")
 
 

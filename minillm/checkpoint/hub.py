@@ -7,8 +7,18 @@ import glob
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from minillm.checkpoint.adapters import read_options
 from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, read_config
-from minillm.checkpoint.files import INDEX, WEIGHTS, refuse_other_formats, weight_files
+from minillm.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    WEIGHTS,
+    is_adapter,
+    refuse_other_adapters,
+    refuse_other_formats,
+    weight_files,
+)
 from minillm.errors import MinillmError
 from minillm.text import TOKENIZER_FILES
 from minillm.text.files import one_line
@@ -26,25 +36,42 @@ class _NotCached(Exception):
     pass
 
 
-def fetch(repo: str, revision: str | None, *, weights: bool, tokenizer: bool) -> Path:
+def fetch(repo: str, revision: str | None, *, weights: bool, tokenizer: bool, as_adapter: bool = False) -> Path:
     """Return the local folder of a Hub repository. Download its weights or tokenizer if the cache lacks them."""
 
     def gather(get: Callable[[str, str | None, Collection[str]], Path]) -> Path:
-        folder = get(repo, revision, [CONFIG, GENERATION_CONFIG, INDEX] if weights else [CONFIG])
+        settings = [CONFIG, ADAPTER_CONFIG, *([GENERATION_CONFIG, INDEX] if weights else [])]
+        folder = get(repo, revision, settings)
         commit = folder.name  # The rest goes by commit, in case the branch moves meanwhile.
-        files = _listing(repo, commit) or {INDEX if (folder / INDEX).exists() else WEIGHTS}
-        spare = _OTHER_VOCABULARIES if "tokenizer.json" in files else ()
-        needed = [name for name in TOKENIZER_FILES if tokenizer and name not in spare]
-        if weights:
+        files = _listing(repo, commit) or _likely_files(folder)
+        needed: list[str] = []
+        has_adapter = as_adapter or is_adapter(files)
+        if weights and not has_adapter:
             refuse_other_formats(repo, files)
             read_config(folder)
             needed += weight_files(folder, files)
+        elif weights and ADAPTER_CONFIG in files:
+            read_options(folder)
+            refuse_other_adapters(repo, files)
+            needed.append(ADAPTER_WEIGHTS)
+        if tokenizer or has_adapter:  # Without an adapter's own tokenizer, `save` would write its base's.
+            spare = _OTHER_VOCABULARIES if "tokenizer.json" in files else ()
+            needed += [name for name in TOKENIZER_FILES if name not in spare]
         return get(repo, commit, needed)
 
     try:
         return gather(_cached)
     except _NotCached:
         return gather(_download)
+
+
+def _likely_files(folder: Path) -> set[str]:
+    """Without a listing, the settings that have been fetched tell which weights to expect."""
+    if (folder / INDEX).exists():
+        return {INDEX}
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / WEIGHTS).exists():
+        return {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+    return {WEIGHTS}
 
 
 def _cached(repo: str, revision: str | None, names: Collection[str]) -> Path:

@@ -16,10 +16,9 @@ from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, config_as_json,
 from minillm.checkpoint.families import FAMILIES
 from minillm.checkpoint.files import INDEX, WEIGHTS
 from minillm.checkpoint.keys import QUANTISATION_KEYS
-from minillm.checkpoint.settings import read_json
 from minillm.errors import MinillmError, checks_keywords
 from minillm.model import Transformer
-from minillm.text import TOKENIZER_FILES
+from minillm.text.files import write_files
 
 
 @checks_keywords
@@ -40,7 +39,9 @@ def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9
             _write_json(draft / CONFIG, config)
             _write_json(draft / GENERATION_CONFIG, model.generation_defaults)
             if model.source:
-                _copy_tokenizer(model.source.folder, draft)
+                write_files(
+                    {name: file for name, file in model.source.tokenizer_files.items() if name != CONFIG}, draft
+                )
             _write_weights(_stored_views(model), draft, shard_bytes)
             if target.exists():  # Windows renames nothing onto a folder. This fails if it has been filled meanwhile.
                 target.rmdir()
@@ -54,7 +55,8 @@ def check_target(model: Transformer, folder: str | Path) -> Path:
     target = Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise MinillmError(f"{folder} already exists, and saving never overwrites: choose a new folder")
-    if model.source and target.is_relative_to(model.source.folder):
+    origins = [model.source.folder, model.source.adapter] if model.source else []
+    if any(origin and target.is_relative_to(origin) for origin in origins):
         raise MinillmError(f"{folder} is inside the checkpoint that the model came from: choose another folder")
     return target
 
@@ -65,9 +67,9 @@ def config_json(model: Transformer) -> dict[str, Any]:
     family = FAMILIES.get(model.config.family)
     if family is None:
         raise MinillmError(f"{config.family!r} is not a family of checkpoints; minillm knows {', '.join(FAMILIES)}")
-    origin = str(model.source.folder / CONFIG) if model.source else CONFIG  # A notice is given once for each origin.
+    origin = model.source.config_origin if model.source else CONFIG  # A notice is given once for each origin.
     if model.source:
-        values = read_json(model.source.folder / CONFIG)
+        values = dict(model.source.config)
     else:
         values = {key: model.generation_defaults.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if (
@@ -115,13 +117,6 @@ def _write_weights(views: dict[str, Tensor], folder: Path, shard_bytes: int) -> 
     if len(shards) > 1:
         total = sum(view.nbytes for view in views.values())
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def _copy_tokenizer(source: Path, target: Path) -> None:
-    for name in TOKENIZER_FILES:
-        if (source / name).exists():
-            (target / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, target / name)
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

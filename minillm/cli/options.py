@@ -60,7 +60,7 @@ class Setup(CheckpointOptions, Checkpoint):
 
             edits = list(map(Edit.load, self.edit))
         device = own_device(self.device)
-        model, tokenizer = load(self.model, self.dtype, device, revision=self.revision, rope_scaling=self.rope_scaling)
+        model, tokenizer = load(self.model, self.dtype, device, **self.for_load)
         for edit in edits:
             edit.apply(model)
         gc.freeze()  # What has been imported stays, so the collector need not walk it again and again.

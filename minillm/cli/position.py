@@ -31,6 +31,7 @@ def dataset(
     data: Annotated[Path, Option(metavar="FILE", help="Records with question, answer and passage.")],
     folder: Annotated[Path, Option("--out", metavar="DIR", help="Where train.jsonl and test.jsonl go.")],
     model: Annotated[str, Option(help="The checkpoint whose tokenizer measures lengths.")] = DEFAULT_MODEL,
+    base: Annotated[str | None, Option(metavar="NAME", help="The base, if --model is a LoRA adapter.")] = None,
 ) -> None:
     """Build long-context training data from your passages, questions and answers. minillm does not train.
 
@@ -39,7 +40,8 @@ def dataset(
     from minillm.analysis.position import write_training_data
     from minillm.checkpoint import load_tokenizer
 
-    counts = write_training_data(load_tokenizer(model), data, folder, **options.as_dict(), progress=True).summary()
+    tokenizer = load_tokenizer(model, base=base)
+    counts = write_training_data(tokenizer, data, folder, **options.as_dict(), progress=True).summary()
     print(f"{counts['train']} training and {counts['test']} test examples are in {folder}.")
     print(f"{counts['skipped']} questions had no passage or no usable answer.")
     print(f"{counts['shorter_than_drawn']} examples are shorter than their drawn length, for want of other passages.")

@@ -10,6 +10,7 @@ from minillm.model.config import CHARACTERS_PER_TOKEN, AttentionSpec, Config
 from minillm.model.documents import Documents, DocumentsMode
 from minillm.model.finite import NotFiniteError
 from minillm.model.sinks import SinkCache
+from minillm.model.source import Source
 from minillm.model.transformer import Transformer
 from minillm.model.watch import Focus, Watch, WatchResult
 
@@ -25,6 +26,7 @@ __all__ = [
     "LayerAttention",
     "NotFiniteError",
     "SinkCache",
+    "Source",
     "Tokens",
     "Transformer",
     "Watch",

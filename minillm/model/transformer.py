@@ -6,8 +6,7 @@ G the KV heads and D the head size. The residual stream is float32 whatever the 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +25,7 @@ from minillm.model.hooks import Hook, Hooks, hook_list
 from minillm.model.layers import Embedding, Linear, Norm
 from minillm.model.pool import Pool
 from minillm.model.recorder import Keep
+from minillm.model.source import Source
 from minillm.model.state import ModelState, StateCheck, is_unmodified, state_of
 
 
@@ -120,13 +120,6 @@ class Block(nn.Module):
         if layer == forward_pass.keeps_only_outputs_in and forward_pass.n_outputs:
             x = forward_pass.output_rows(x)
         return x + forward_pass.hook("mlp_out", layer, self.mlp(self.mlp_norm(x), forward_pass))
-
-
-class Source(NamedTuple):
-    """Where a model was loaded from."""
-
-    name: str
-    folder: Path
 
 
 class Transformer(nn.Module):

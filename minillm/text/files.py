@@ -1,7 +1,8 @@
 """What a checkpoint's files say of its tokenizer, apart from the vocabulary."""
 
 import json
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,9 @@ from tokenizers import AddedToken
 
 from minillm.errors import MinillmError
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -30,6 +29,26 @@ IMPLIED_TOKENS = {
     "qwen2": {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "unk_token": "<|endoftext|>"},
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return by name the files that a folder's tokenizer is read from. The model's config may tell its kind."""
+    return {name: folder / name for name in (*TOKENIZER_FILES, "config.json") if (folder / name).exists()}
+
+
+def write_files(files: Mapping[str, Path | bytes], folder: Path) -> None:
+    """Put a tokenizer's files, each a path or its contents, into a folder."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(file if isinstance(file, bytes) else file.read_bytes())
+
+
+@contextmanager
+def gathered(files: Mapping[str, Path | bytes]) -> Iterator[Path]:
+    """Yield a temporary folder that holds these files."""
+    with tempfile.TemporaryDirectory(prefix="tokenizer-") as scratch:
+        write_files(files, Path(scratch))
+        yield Path(scratch)
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minillm.errors import MinillmError
-from minillm.text.files import TokenizerSettings
+from minillm.text.files import TokenizerSettings, files_in, gathered
 from minillm.text.masking import Mask
 from minillm.text.pipeline import Pipeline
 from minillm.text.prompt import Prompt
@@ -51,22 +51,24 @@ class Tokenizer:
         self.end_id = vocabulary.id_of(settings.named.get("eos_token", ""))
         self.chat_template = settings.templates.get("default")
         self.has_chat_template = self.chat_template is not None
+        self.files: Mapping[str, Path | bytes] = {}  # what it was read from, which `minillm.save` writes again
 
     @classmethod
     def from_folder(cls, folder: str | Path) -> "Tokenizer":
         """Read a folder's tokenizer.json, or else its tokenizer.model, or else its vocab.json and merges.txt."""
         folder = Path(folder)
         settings = TokenizerSettings.read(folder)
-        if (folder / "tokenizer.json").exists():
-            return cls(Pipeline.from_tokenizer_json(folder, settings), settings)
-        if (folder / "tokenizer.model").exists():
-            # Imported here, so that other checkpoints need not wait for sentencepiece.
-            from minillm.text.pieces import SentencePieceVocabulary
+        tokenizer = cls(_read_vocabulary(folder, settings), settings)
+        tokenizer.files = files_in(folder.absolute())
+        return tokenizer
 
-            return cls(SentencePieceVocabulary(folder, settings), settings)
-        if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
-            return cls(Pipeline.from_merges(folder, settings), settings)
-        raise MinillmError(f"{folder} has no tokenizer.json, no tokenizer.model and no vocab.json with merges.txt")
+    @classmethod
+    def from_files(cls, files: Mapping[str, Path | bytes]) -> "Tokenizer":
+        """As `from_folder`, for files by name that lie in several folders or in memory."""
+        with gathered(files) as folder:
+            tokenizer = cls.from_folder(folder)
+        tokenizer.files = files
+        return tokenizer
 
     def encode(self, text: str, *, start_token: bool = True) -> list[int]:
         """Encode as the checkpoint's own tokenizer does: control-token text becomes the control token."""
@@ -178,6 +180,19 @@ class Tokenizer:
         if slipped := self._control_ids.intersection(tokens.ids):
             raise MinillmError(f"this tokenizer cannot spell {self.decode([min(slipped)])!r} as plain text: remove it")
         return tokens
+
+
+def _read_vocabulary(folder: Path, settings: TokenizerSettings) -> Vocabulary:
+    if (folder / "tokenizer.json").exists():
+        return Pipeline.from_tokenizer_json(folder, settings)
+    if (folder / "tokenizer.model").exists():
+        # Imported here, so that other checkpoints need not wait for sentencepiece.
+        from minillm.text.pieces import SentencePieceVocabulary
+
+        return SentencePieceVocabulary(folder, settings)
+    if (folder / "vocab.json").exists() or (folder / "merges.txt").exists():
+        return Pipeline.from_merges(folder, settings)
+    raise MinillmError(f"{folder} has no tokenizer.json, no tokenizer.model and no vocab.json with merges.txt")
 
 
 def _checked(text: str) -> str:

@@ -23,7 +23,8 @@ def test_a_folder_then_weights_then_the_hub(tmp_path, monkeypatch):
 
 
 def test_source_outlasts_a_change_of_directory(folder):
-    assert load_model("llama", device="cpu").source == ("llama", folder)
+    source = load_model("llama", device="cpu").source
+    assert (source.name, source.folder) == ("llama", folder)
 
 
 @pytest.mark.parametrize(

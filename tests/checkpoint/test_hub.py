@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import constants
 
 from minillm import MinillmError, load, load_model, load_tokenizer, save
+from tests.checkpoint.tuning import assert_same_logits, tuned
 from tests.tiny import edit_config
 
 REPO = "owner/model"
@@ -112,6 +113,35 @@ def test_revisions(hub, folder, tmp_path):
         hub.requests.clear()
         assert {revision: load_model(REPO, device="cpu", revision=revision).dtype for revision in wanted} == wanted
     assert not hub.requests
+
+
+def test_an_adapter_and_its_base_at_their_own_revisions(hub, folder, tmp_path):
+    """One repository serves for both: the adapter is a branch of it."""
+    theirs = tuned(folder, revision="base")
+    theirs.peft_config["default"].base_model_name_or_path = REPO
+    theirs.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    (tmp_path / "lora/training_args.bin").write_text("not ours")
+    hub.branches = {"base": folder, "lora": tmp_path / "lora", "half": tmp_path / "half"}
+    save(load_model(folder, "float16", "cpu"), tmp_path / "half")
+
+    assert load_tokenizer(REPO, revision="lora").has_chat_template
+    assert hub.fetched == {"adapter_config.json", "config.json", "tokenizer.json", "tokenizer_config.json"}
+    for _ in ("from the Hub", "from the cache"):
+        hub.requests.clear()
+        model, _ = load(REPO, device="cpu", revision="lora")
+        assert_same_logits(model, theirs)
+    assert not hub.requests
+    assert not hub.fetched & {"training_args.bin", "README.md"}
+    assert model.source.labels == {"revision": "lora", "base": f"{REPO}@base"}
+    assert load_model(tmp_path / "lora", device="cpu", base=f"{REPO}@half").dtype == torch.float16
+
+
+def test_an_adapter_is_refused_before_its_weights_and_its_base(hub, folder, tmp_path):
+    hub.branches["main"] = tmp_path / "lora"
+    tuned(folder, init_lora_weights="pissa").save_pretrained(tmp_path / "lora")
+    with pytest.raises(MinillmError, match="'pissa' changed the base"):
+        load(REPO)
+    assert hub.fetched == {"adapter_config.json"}
 
 
 def test_offline(hub, tmp_path, monkeypatch):

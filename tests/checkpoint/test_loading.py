@@ -209,7 +209,7 @@ def test_shard_names_stay_in_the_folder(folder, sharded, shard):
     [
         (["pytorch_model.bin"], r"only pickled \(\.bin"),
         (["model-q4.gguf"], "only GGUF"),
-        (["adapter_config.json", "adapter_model.safetensors"], "only an adapter"),
+        (["adapter_model.safetensors"], "adapter_config.json is missing"),
         (["hf_quant_config.json", "model.pt"], "is quantised"),
     ],
 )
