@@ -9,7 +9,7 @@ import pytest
 
 import minillm
 from minillm import MinillmError
-from minillm.analysis import retrieval, tracing
+from minillm.analysis import position, retrieval, rome, tracing
 from minillm.analysis.facts import Fact, read_facts
 from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.position.studying import build_items
@@ -129,6 +129,12 @@ def test_an_edit_names_what_it_left_out(write, checkpoint, command, tmp_path):
     assert "line 1: the subject &#39;&lt;b&gt;Bo" in (tmp_path / "out/report.html").read_text()
 
 
+def test_memit_skips_the_later_of_two_published_facts_that_clash(write, loaded):
+    editing = rome.edit_facts(*loaded, write(ZSRE, ZSRE | {"alt": "Lima"}), method="memit", covariance="identity")
+    assert [fact.target for fact in editing.facts] == ["Rome"]
+    assert "cannot hold both" in skipped(editing.summary()["input_file"])[2]
+
+
 def test_a_fact_that_is_too_long_is_named_by_its_line_in_ones_own_file(write, loaded):
     own = {"prompt": "{} is", "subject": "Ada", "target": "x"}
     with pytest.raises(MinillmError, match=r"set\.jsonl, line 2: .* the limit is 256"):
@@ -176,8 +182,8 @@ def test_commands_that_take_no_distractors_say_so(flags, write, checkpoint, comm
 )
 def test_a_study_reads_no_more_than_its_items(task, good, write, loaded):
     path = write(good, good | {"question": None, "key": "z"}, good, "not a record")
-    items, _, input_file = build_items(loaded[1], 600, StudyOptions(task=task, data=path, items=2))
-    assert (len(items), input_file["n_read"], list(skipped(input_file))) == (2, 3, [2])
+    summary = position.study(*loaded, task=task, data=path, items=2, heads=[(0, 0)]).summary()
+    assert (summary["n_items"], summary["input_file"]["n_read"], list(skipped(summary["input_file"]))) == (2, 3, [2])
 
 
 def flenqa_rows():

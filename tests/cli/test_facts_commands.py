@@ -31,6 +31,7 @@ def test_trace_averages_a_file(command, planted, tmp_path):
     assert command("trace", "--model", planted, "--facts", "facts.csv", "--out", "out") == 0
     assert pd.read_json(tmp_path / "out/facts.jsonl", lines=True).known.tolist() == [True, True, False]
     assert summary(tmp_path / "out")["total_effect"] > 0.1
+    assert summary(tmp_path / "out")["input_file"]["n_read"] == 3
 
 
 def test_an_edit_reaches_other_commands_and_transformers(command, editable, tmp_path):

@@ -130,6 +130,8 @@ def edit_facts(model: Transformer, tokenizer: Tokenizer, options: EditFactsArgum
 def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
     model = editor.model
     settings = editor.settings
+    if settings.method == "memit":
+        facts = _without_clashes(facts)
     job = _Job(editor, facts)
     described = settings.as_dict() | {"corpus": settings.corpus and Path(settings.corpus).name}
     digests = {"facts_sha256": digest_of(facts), "corpus_sha256": editor.statistics.corpus_digest}
@@ -173,6 +175,17 @@ def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
     )
 
 
+def _without_clashes(facts: list[Fact]) -> list[Fact]:
+    """Refuse a fact that contradicts an earlier one. A published set may have such pairs, and loses the later."""
+    wanted: dict[tuple[str, str], Fact] = {}
+
+    def check(fact: Fact) -> None:
+        if (other := wanted.setdefault((fact.subject, fact.relation or fact.prompt), fact)).target != fact.target:
+            raise MinillmError(f"one model cannot hold both {other} and {fact}")
+
+    return screened(facts, check)
+
+
 def _as_edit(editor: Editor, updates: list[Update], facts: list[Fact]) -> Edit:
     name = editor.model.source.name if editor.model.source else "an unnamed model"
     return Edit(
@@ -195,10 +208,6 @@ class _Job:
             check_range("`layer`", layer, 0, last)
             if layer == last and any(cloze.subject.stop < len(cloze.ids) for cloze in self.clozes):
                 raise MinillmError(f"layer {last} is the last, and a change there reaches no later token: go lower")
-        wanted: dict[tuple[str, str], Fact] = {}
-        for fact in facts if self.settings.method == "memit" else ():
-            if (other := wanted.setdefault((fact.subject, fact.relation or fact.prompt), fact)).target != fact.target:
-                raise MinillmError(f"one model cannot hold both {other} and {fact}")
 
     @cached_property
     def quality(self) -> dict[int, float]:
