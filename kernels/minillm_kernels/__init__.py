@@ -28,7 +28,7 @@ from minillm_kernels.contract import (
 )
 from minillm_kernels.fallback import TritonOrTorch
 from minillm_kernels.products import matmul
-from minillm_kernels.reference import activate, attention_rows
+from minillm_kernels.reference import activate, attention_rows, soft_cap
 
 __all__ = [
     "MAX_TOP_K",
@@ -49,6 +49,7 @@ __all__ = [
     "norm",
     "rollout_step",
     "rotate_and_store",
+    "soft_cap",
 ]
 
 
@@ -63,9 +64,14 @@ class _Reference:
     rollout_step = staticmethod(reference.rollout_step)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    """RMSNorm over the last axis of float32 `x`, or LayerNorm if there is a bias. The result has the weight's dtype."""
-    return _back_end(x, weight, bias).norm(x, weight, bias, eps)
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
+    """RMSNorm over the last axis of float32 `x`, or LayerNorm if there is a bias.
+
+    The gain is `offset + weight`, summed in float32. The result has the weight's dtype if `rounded`, or else float32.
+    """
+    return _back_end(x, weight, bias).norm(x, weight, bias, eps, offset, rounded)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -96,24 +102,38 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor,
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None = None, top_k: int = 0
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None = None,
+    top_k: int = 0,
+    cap: float | None = None,
 ) -> Attended:
     """Attend from q [T, H, D] over the cache [G, S, D] without building the matrix. Head h reads KV head h // (H / G).
 
+    With a `cap`, each scaled score s becomes cap · tanh(s / cap) before the softmax.
     `top_k` never changes a bit of the output. Slots outside the layout may hold anything, NaN included.
     """
-    return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k)
+    return _back_end(q, keys, values).attention(q, keys, values, layout, scale, window, top_k, cap)
 
 
 def rollout_step(
-    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None = None
+    vectors: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    log_sum_exp: Tensor,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Float32 vectors [V, T] times one sequence's causal attention [T, T], the mean over heads, without building it.
 
     q: [T, H, D]. keys: [G, T, D]. log_sum_exp: [T, H], as `attention` gave it. Weights under 2 ** -100 may count as 0.
     """
     back_end = _Reference if needs_gradient(vectors, q, keys, log_sum_exp) else _back_end(q)
-    return back_end.rollout_step(vectors, q, keys, log_sum_exp, scale, window)
+    return back_end.rollout_step(vectors, q, keys, log_sum_exp, scale, window, cap)
 
 
 def capture(compute: Callable[[], Tensor], device: torch.device) -> Captured | None:

@@ -77,7 +77,7 @@ class Attended(NamedTuple):
     """What `attention` returns. A row that sees no key has output 0 and log-sum-exp -inf."""
 
     output: Tensor  # [T, H, D], in the queries' dtype
-    log_sum_exp: Tensor  # [T, H] float32, of the scaled scores
+    log_sum_exp: Tensor  # [T, H] float32, of the scaled and capped scores
     top_index: Tensor | None  # [T, H, K] int32, best first; ties take the lowest index; -1 where keys run out
     top_weight: Tensor | None  # [T, H, K] float32 probabilities; 0 where keys run out
 
@@ -87,6 +87,11 @@ class Captured(NamedTuple):
 
     result: Tensor
     replay: Callable[[], None]  # does the same work again, into `result`
+
+
+def unscaled_cap(cap: float | None, scale: float) -> float | None:
+    """Return the cap for scores that are yet to be scaled, as every back end keeps them. Capping first is the same."""
+    return None if cap is None else cap / scale
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

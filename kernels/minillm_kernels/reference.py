@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minillm_kernels.blocks import Block, blocks_of
-from minillm_kernels.contract import Activation, Attended, Layout, Segment
+from minillm_kernels.contract import Activation, Attended, Layout, Segment, unscaled_cap
 from minillm_kernels.products import matmul
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -23,10 +23,12 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    if bias is None:
-        return F.rms_norm(x, weight.shape, weight.float(), eps).to(weight.dtype)
-    return F.layer_norm(x, weight.shape, weight.float(), bias.float(), eps).to(weight.dtype)
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
+    gain = weight.float() + offset
+    y = F.rms_norm(x, gain.shape, gain, eps) if bias is None else F.layer_norm(x, gain.shape, gain, bias.float(), eps)
+    return y.to(weight.dtype) if rounded else y
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -46,6 +48,11 @@ def activate(y: Tensor, activation: Activation, gated: bool) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Squeeze values smoothly into the range from -cap to cap. With no cap, return them as they are."""
+    return x if cap is None else (x / cap).tanh() * cap
+
+
 def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
     n_kv_heads = len(keys)
     half = cos_sin.shape[-1]
@@ -61,7 +68,14 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor,
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    top_k: int,
+    cap: float | None = None,
 ) -> Attended:
     n_rows, n_heads, _ = q.shape
     # Rows that see no key are in no block, and keep these values.
@@ -71,7 +85,7 @@ def attention(
     top_weight = q.new_zeros((n_rows, n_heads, top_k), dtype=torch.float32)
 
     for block in blocks_of(layout, window, n_heads, q.device):
-        scores = _scores(q[block.rows], keys[:, block.slots], block)
+        scores = _scores(q[block.rows], keys[:, block.slots], block, unscaled_cap(cap, scale))
         weights, total, log_total = _softmax(scores, scale)
         mixed = matmul(weights.flatten(1, 2), values[:, block.slots].float()).unflatten(1, weights.shape[1:3])
         output[block.rows] = _by_row(mixed / total)
@@ -84,35 +98,47 @@ def attention(
 
 
 def attention_rows(
-    q: Tensor, keys: Tensor, layout: Layout, scale: float, window: int | None, heads: list[int]
+    q: Tensor,
+    keys: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    heads: list[int],
+    cap: float | None = None,
 ) -> Tensor:
     """Return [T, len(heads), longest sequence]: whole rows of probabilities, 0 at the keys that a row cannot see."""
     result = q.new_zeros(len(q), len(heads), int(layout.own_keys.max()) + 1, dtype=torch.float32)
     kv_heads = [head // (q.shape[1] // len(keys)) for head in heads]
     for block in blocks_of(layout, window, q.shape[1], q.device):
-        scores = _scores(q[block.rows, heads], keys[:, block.slots][kv_heads], block)
+        scores = _scores(q[block.rows, heads], keys[:, block.slots][kv_heads], block, unscaled_cap(cap, scale))
         weights, total, _ = _softmax(scores, scale)
         result[block.rows].index_add_(2, block.key_index, _by_row(weights / total))
     return result
 
 
 def rollout_step(
-    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None
+    vectors: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    log_sum_exp: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
 ) -> Tensor:
     result = torch.zeros_like(vectors)
     whole = Layout.of([Segment(0, len(q), 0, 0, len(q))], np.arange(len(q)))
     for block in blocks_of(whole, window, q.shape[1], q.device):
-        scores = _by_row(_scores(q[block.rows], keys[:, block.slots], block))
+        scores = _by_row(_scores(q[block.rows], keys[:, block.slots], block, unscaled_cap(cap, scale)))
         weights = (scores * scale - log_sum_exp[block.rows, :, None]).exp().mean(1)
         result[:, block.slots] += matmul(vectors[:, block.rows], weights)
     return result
 
 
-def _scores(q: Tensor, keys: Tensor, block: Block) -> Tensor:
+def _scores(q: Tensor, keys: Tensor, block: Block, cap: float | None) -> Tensor:
     """Multiply q [T, H, D] by keys [G, S, D]. Return [G, T, H / G, S], unscaled, with -inf where a key is hidden."""
     grouped = q.unflatten(1, (len(keys), -1)).transpose(0, 1)
     scores: Tensor = matmul(grouped.flatten(1, 2), keys.mT).unflatten(1, grouped.shape[1:3])
-    return scores.masked_fill_(block.hidden[:, None], -torch.inf)
+    return soft_cap(scores, cap).masked_fill_(block.hidden[:, None], -torch.inf)
 
 
 def _by_row(grouped: Tensor) -> Tensor:

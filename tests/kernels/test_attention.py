@@ -40,7 +40,7 @@ def inputs(back_end, layout, n_heads=4, n_kv_heads=2, head_size=None, scale=1.0)
     return back_end.random(len(layout.own_keys), n_heads, head_size, scale=scale), keys, values
 
 
-def dense_rows(q, keys, values, layout, scale, window):
+def dense_rows(q, keys, values, layout, scale, window, cap=None):
     """Yield each row's visible key indices, scores [head, key] and values [head, key, dimension]."""
     repeats = q.shape[1] // len(keys)
     keys, values = (x.cpu().double().repeat_interleave(repeats, dim=0) for x in (keys, values))
@@ -53,15 +53,16 @@ def dense_rows(q, keys, values, layout, scale, window):
         }
         slots = list(seen.values())
         scores = torch.einsum("hd,hsd->hs", q[row].cpu().double(), keys[:, slots]) * scale
+        scores = scores if cap is None else cap * (scores / cap).tanh()
         yield torch.tensor(list(seen), dtype=torch.long), scores, values[:, slots]
 
 
-def check(back_end, q, keys, values, layout, window=None, top_k=4):
+def check(back_end, q, keys, values, layout, window=None, top_k=4, cap=None):
     scale = q.shape[-1] ** -0.5
-    got = back_end.ops.attention(q, keys, values, layout, scale, window, top_k)
+    got = back_end.ops.attention(q, keys, values, layout, scale, window, top_k, cap)
     assert [x.dtype for x in got] == [q.dtype, torch.float32, torch.int32, torch.float32]
     output, log_sum_exp, top_index, top_weight = (x.cpu().double() for x in got)
-    for row, (index, scores, v) in enumerate(dense_rows(q, keys, values, layout, scale, window)):
+    for row, (index, scores, v) in enumerate(dense_rows(q, keys, values, layout, scale, window, cap)):
         weights, found = scores.softmax(-1), min(top_k, len(index))
         expected = torch.einsum("hs,hsd->hd", weights, v)
         torch.testing.assert_close(output[row], expected, rtol=0, atol=OUTPUT_TOLERANCE[q.dtype])
@@ -97,6 +98,31 @@ def test_windows_keep_indices_absolute(back_end, layout, window):
     check(back_end, *inputs(back_end, layout), layout, window)
 
 
+@pytest.mark.parametrize("cap", [2.0, 50.0])
+@pytest.mark.parametrize(("layout", "window"), [(tree(), None), (one_sequence(70, 70), 9), (one_sequence(900, 1), 800)])
+def test_capped_scores_in_heads_of_256(back_end, layout, window, cap):
+    q, keys, values = inputs(back_end, layout, 2, 1, 256)
+    # Quarters multiply exactly, so rounding cannot reorder two scores.
+    check(back_end, (4 * q).round() / 4, (4 * keys).round() / 4, values, layout, window, cap=cap)
+
+
+@pytest.mark.parametrize("n_rows", [1, 40])
+def test_a_cap_holds_from_tiny_scores_to_huge_ones(back_end, n_rows):
+    """Each row sees one key, so its log-sum-exp is that key's capped score."""
+    sizes = torch.logspace(-3, 4, 2 * 40).view(2, 40)[:, :n_rows].T * torch.tensor([1, -1])
+    q, keys = back_end.random(n_rows, 2, 64).zero_(), back_end.random(1, n_rows + 3, 64).fill_(1)
+    q[..., 0] = sizes.to(q)
+    got = back_end.ops.attention(q, keys, keys, one_sequence(n_rows, n_rows), 0.5, 1, 0, 50.0).log_sum_exp
+    torch.testing.assert_close(got.cpu().double(), 50 * (q[..., 0].cpu().double() / 100).tanh(), rtol=1e-6, atol=0)
+
+
+def test_a_cap_lets_nan_through(back_end):
+    q, keys, values = inputs(back_end, one_sequence(8, 8))
+    q[5, 1, 0] = torch.nan
+    output = back_end.ops.attention(q, keys, values, one_sequence(8, 8), 0.25, None, 0, 2.0).output
+    assert output.isnan().any(-1).nonzero().tolist() == [[5, 1]]
+
+
 def test_rows_that_see_nothing(back_end):
     layout = Layout.of([Segment(1, 4, 0, 10, 5)], np.array([12, 3, 11, 40, 12]))
     check(back_end, *inputs(back_end, layout), layout)
@@ -119,18 +145,20 @@ def test_products_past_the_range_of_float16(back_end):
 
 
 @pytest.mark.parametrize("layout", [one_sequence(100, 100), one_sequence(1500, 1), tree()])
-def test_top_k_changes_no_bit_of_the_output(back_end, layout):
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_top_k_changes_no_bit_of_the_output(back_end, layout, cap):
     q, keys, values = inputs(back_end, layout)
-    plain, watched = (back_end.ops.attention(q, keys, values, layout, 0.25, None, top_k) for top_k in (0, 5))
+    plain, watched = (back_end.ops.attention(q, keys, values, layout, 0.25, None, top_k, cap) for top_k in (0, 5))
     assert plain.top_index is None
     assert torch.equal(plain.output, watched.output)
 
 
-def test_whole_rows(back_end):
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_whole_rows(back_end, cap):
     layout, heads = tree(), [3, 0]
     q, keys, values = inputs(back_end, layout)
-    got = attention_rows(q, keys, layout, 0.25, 100, heads).cpu()
-    for row, (index, scores, _) in enumerate(dense_rows(q, keys, values, layout, 0.25, 100)):
+    got = attention_rows(q, keys, layout, 0.25, 100, heads, cap).cpu()
+    for row, (index, scores, _) in enumerate(dense_rows(q, keys, values, layout, 0.25, 100, cap)):
         expected = torch.zeros(2, 229).index_copy(1, index, scores[heads].softmax(-1).float())
         torch.testing.assert_close(got[row], expected, rtol=0, atol=1e-5)
 

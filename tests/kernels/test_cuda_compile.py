@@ -38,7 +38,15 @@ CARDS = {
 }
 QUICK = {"sm_75", "sm_90"}  # `make test` compiles for these, and `make test-cards` for the others.
 PRODUCTS = ["tcgen05.mma", "wgmma.mma", "mma.sync", "v_mfma", "v_wmma"]
-MODELS = {"llama": (32, 8, 128), "smollm2": (9, 3, 64), "phi3": (32, 32, 96), "wide": (8, 4, 256)}
+MODELS = {
+    "llama": (32, 8, 128),
+    "smollm2": (9, 3, 64),
+    "phi3": (32, 32, 96),
+    "gemma2": (8, 4, 256),
+    "gemma2-27b": (32, 16, 128),
+    "gemma3": (4, 1, 256),
+}
+CAPS = {"gemma2": 50.0, "gemma2-27b": 50.0}
 ATTENTION = [  # model, dtype, rows, top_k
     ("llama", "bfloat16", 1, 4),
     ("llama", "bfloat16", 16, 4),
@@ -48,11 +56,21 @@ ATTENTION = [  # model, dtype, rows, top_k
     ("smollm2", "float16", 1, 1),
     ("smollm2", "float16", 4096, 0),
     ("phi3", "bfloat16", 4096, 0),
-    ("wide", "bfloat16", 4096, 4),
+    ("gemma2", "bfloat16", 1, 4),
+    ("gemma2", "bfloat16", 4096, 4),
+    ("gemma2", "float32", 4096, 4),
+    ("gemma2-27b", "bfloat16", 4096, 4),
+    ("gemma3", "bfloat16", 4096, 0),
     ("llama", "float32", 1, 4),
     ("llama", "float32", 4096, 4),
 ]
-ROLLOUT = [("llama", "bfloat16"), ("smollm2", "float16"), ("llama", "float32")]
+ROLLOUT = [
+    ("llama", "bfloat16"),
+    ("smollm2", "float16"),
+    ("llama", "float32"),
+    ("gemma2", "bfloat16"),
+    ("gemma2", "float32"),
+]
 
 
 def meta(*shape, dtype):
@@ -63,19 +81,22 @@ def run_attention(ops, model, dtype, n_rows, top_k, n_keys=32768):
     (n_heads, n_kv_heads, head_size), dtype = MODELS[model], getattr(torch, dtype)
     layout = Layout.of([Segment(0, n_rows, 0, 0, n_keys)], np.arange(n_keys - n_rows, n_keys))
     cache = meta(n_kv_heads, n_keys, head_size, dtype=dtype)
-    ops.attention(meta(n_rows, n_heads, head_size, dtype=dtype), cache, cache, layout, 0.1, None, top_k)
+    ops.attention(
+        meta(n_rows, n_heads, head_size, dtype=dtype), cache, cache, layout, 0.1, None, top_k, CAPS.get(model)
+    )
 
 
 def run_rollout_step(ops, model, dtype, n_vectors=32, n_rows=4128):
     (n_heads, n_kv_heads, head_size), dtype = MODELS[model], getattr(torch, dtype)
     q, keys = meta(n_rows, n_heads, head_size, dtype=dtype), meta(n_kv_heads, n_rows, head_size, dtype=dtype)
     full = partial(meta, dtype=torch.float32)
-    ops.rollout_step(full(n_vectors, n_rows), q, keys, full(n_rows, n_heads), 0.1, None)
+    ops.rollout_step(full(n_vectors, n_rows), q, keys, full(n_rows, n_heads), 0.1, None, CAPS.get(model))
 
 
 def run_layers(ops, n_rows=1, n_slots=32768):
     half, full = partial(meta, dtype=torch.bfloat16), partial(meta, dtype=torch.float32)
     ops.norm(full(n_rows, 4096), half(4096), None, 1e-5)
+    ops.norm(full(n_rows, 2304), half(2304), None, 1e-6, 1.0, False)
     ops.norm(full(n_rows, 768), half(768), half(768), 1e-5)
     ops.activated_linear(half(n_rows, 4096), half(28672, 4096), None, "silu", True)
     for activation in ("gelu_tanh", "gelu", "relu"):
@@ -84,6 +105,7 @@ def run_layers(ops, n_rows=1, n_slots=32768):
         (MODELS["llama"], 64),
         (MODELS["phi3"], 36),
         (MODELS["smollm2"], 0),
+        (MODELS["gemma2"], 128),
     ]:
         qkv, cache = full(n_rows, n_heads + 2 * n_kv_heads, head_size), half(n_kv_heads, n_slots, head_size)
         ops.rotate_and_store(qkv, full(n_rows, 2, turned), cache, cache, meta(n_rows, dtype=torch.int64))
@@ -183,7 +205,7 @@ def test_attention_uses_the_tensor_cores_in_half_precision_only(card):
         model, dtype, n_rows, _ = case
         if dtype == "float32":  # AMD's large cards have a matrix instruction for exact float32.
             assert card.tiles[case]["product"] == (fastest if fastest == "v_mfma" else None), case
-        elif fastest in ("wgmma.mma", "tcgen05.mma") and (n_rows == 1 or model == "wide"):
+        elif fastest in ("wgmma.mma", "tcgen05.mma") and (n_rows == 1 or MODELS[model][2] > 128):
             assert card.tiles[case]["product"] == "mma.sync", case  # The newer instructions need 64 lanes.
         else:
             assert card.tiles[case]["product"] == fastest, case

@@ -1,5 +1,7 @@
 """The check that a kernel must pass before its first use on a GPU, here turned on for the interpreter too."""
 
+from importlib import import_module
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from tests.kernels.test_attention import one_sequence
 pytestmark = pytest.mark.parametrize(("back_end", "dtype"), [("cuda", torch.float16)], indirect=True)
 
 
-def use(back_end, op, top_k=2):
+def use(back_end, op, top_k=2, cap=None):
     random, full = back_end.random, {"dtype": torch.float32}
     arguments = {
         "norm": (random(2, 8, **full), random(8), None, 1e-5),
@@ -23,8 +25,8 @@ def use(back_end, op, top_k=2):
             *(random(2, 4, 8, **full), random(2, 2, 4, **full), *random(2, 1, 5, 8)),
             torch.arange(2, device=back_end.device),
         ),
-        "attention": (random(1, 2, 8), *random(2, 1, 9, 8), one_sequence(6, 1), 0.3, None, top_k),
-        "rollout_step": (random(2, 5, **full), random(5, 2, 8), random(1, 5, 8), random(5, 2, **full), 0.3, None),
+        "attention": (random(1, 2, 8), *random(2, 1, 9, 8), one_sequence(6, 1), 0.3, None, top_k, cap),
+        "rollout_step": (random(2, 5, **full), random(5, 2, 8), random(1, 5, 8), random(5, 2, **full), 0.3, None, cap),
     }
     return lambda: getattr(cuda, op)(*arguments[op])
 
@@ -89,6 +91,16 @@ def test_wrong_attention_is_caught(back_end, monkeypatch, complaint, spoil):
         use(back_end, "attention")()
 
 
+@pytest.mark.parametrize("op", ["attention", "rollout_step"])
+def test_a_kernel_that_drops_the_cap_is_caught(back_end, monkeypatch, op):
+    use(back_end, op, cap=50.0)()
+    first_use.once.cache_clear()
+    for home in ("attend", "rollout"):
+        monkeypatch.setattr(import_module(f"minillm_kernels.cuda.{home}"), "unscaled_cap", lambda cap, scale: None)
+    with pytest.raises(KernelError, match="is wrong"):
+        use(back_end, op, cap=50.0)()
+
+
 def test_each_compiled_variant_has_its_own_check(back_end, monkeypatch):
     checked = []
     monkeypatch.setattr(first_use, "attention", lambda *arguments: checked.append(arguments[-1]))
@@ -101,7 +113,7 @@ def test_nothing_is_checked_or_planned_during_a_capture(back_end, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     gpu = torch.device(GPU, 0)
     with pytest.raises(RuntimeError, match="once before the capture"):
-        first_use.once(first_use.norm, gpu, torch.float16, 8, False)
+        first_use.once(first_use.norm, gpu, torch.float16, 8, False, True)
     with pytest.raises(RuntimeError, match="once before the capture"):
         plan.Plan(plan.Problem(gpu, plan.Tiling(16, 64, 4, 3, 2), 1, 1, 1, 9, 9), one_sequence(6, 1))
 

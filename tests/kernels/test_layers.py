@@ -28,6 +28,13 @@ def test_norm(back_end, shape, centred):
     assert_close(got, exact(reference.norm, x, weight, bias, 1e-2), back_end.dtype)
 
 
+def test_a_norm_adds_its_offset_in_float32_and_need_not_round(back_end):
+    x, weight = back_end.random(40, 37, dtype=torch.float32), back_end.random(37, scale=0.01)
+    expected = x * (x.square().mean(-1, keepdim=True) + 1e-2).rsqrt() * (1 + weight.float())
+    torch.testing.assert_close(back_end.ops.norm(x, weight, None, 1e-2, 1.0, False), expected, rtol=1e-5, atol=0)
+    assert_close(back_end.ops.norm(x, weight, None, 1e-2, 1.0, True), expected, back_end.dtype)
+
+
 SHAPES = [(1, 64, 48), (1, 37, 5), (3, 70, 131), (7, 96, 8), (16, 2, 16), (17, 33, 47), (49, 130, 257), (111, 64, 300)]
 
 

@@ -32,9 +32,9 @@ def _launch(name, grid, *arguments, **options):
         run_on_card(partial(KERNELS[name], grid, *map(on_host, arguments), **sizes))
 
 
-def _norm(grid, x, weight, bias, y, eps, n_rows, width, padded, rows):
+def _norm(grid, x, weight, bias, y, eps, offset, n_rows, width, padded, rows):
     assert grid[0] * rows >= n_rows
-    y.copy_(reference.norm(x.float(), weight, bias, eps))
+    y.copy_(reference.norm(x.float(), weight, bias, eps, offset, rounded=False))
 
 
 def _activate(grid, sums, bias, y, width, activation, gated, columns):
@@ -52,7 +52,7 @@ def _rotate_and_store(grid, qkv, cos_sin, slots, q, keys, values, n_slots, *size
 
 def _attend_tile(grid, q, keys, values, own_keys, shares, spans, *rest, lanes, block, kept, **sizes):
     """Write the final results even if there are several splits, so that nothing is left for the merge."""
-    output, log_sum_exp, top_index, top_weight, *_, scale, window, n_rows, group, _, top_k = rest
+    output, log_sum_exp, top_index, top_weight, *_, scale, cap, window, n_rows, group, _, top_k = rest
     assert kept >= top_k
     spans, own_keys, kv_head = spans.numpy().reshape(-1, 8), own_keys.numpy(), np.arange(len(keys))[:, None]
     for tile in shares.numpy().reshape(grid[0], grid[1], 5):
@@ -63,6 +63,7 @@ def _attend_tile(grid, q, keys, values, own_keys, shares, spans, *rest, lanes, b
         visible = (first_row <= row[:, None]) & (row[:, None] < end_row) & (distance >= 0) & (distance < window)
 
         scores = reference.matmul(q[row, head].float(), keys[:, slot].float().mT)  # [G, lane, key]
+        scores = reference.soft_cap(scores, cap)
         scores = scores.masked_fill(torch.from_numpy(~visible), -torch.inf).double() * scale
         weights = scores.softmax(-1).masked_fill(scores == -torch.inf, 0)
         output[row, head] = (weights @ values[:, slot].double()).to(output.dtype)
@@ -86,8 +87,8 @@ def _keys_of(tile, spans, block):
     return np.concatenate(parts, axis=1)
 
 
-def _rollout_keys(grid, given, q, all_keys, log_sum_exp, result, scale, window, *counts, **sizes):
-    result.copy_(reference.rollout_step(given, q, all_keys, log_sum_exp, scale, window))
+def _rollout_keys(grid, given, q, all_keys, log_sum_exp, result, scale, cap, window, *counts, **sizes):
+    result.copy_(reference.rollout_step(given, q, all_keys, log_sum_exp, scale, window, cap and cap * scale))
 
 
 KERNELS = {

@@ -33,3 +33,13 @@ def _normal_cdf(x: Vector) -> Vector:
     series = t * (t * (t * (t * (t * 1.330274429 - 1.821255978) + 1.781477937) - 0.356563782) + 0.319381530)
     tail = simd.exp2(x * x * (-LOG2_E / 2)) * series / math.sqrt(2 * math.pi)
     return simd.where(x > 0.0, 1.0 - tail, tail)
+
+
+@routine
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """Return cap · tanh(x / cap)."""
+    y = x * (1 / cap)
+    square = y * y
+    # Near 0 the sigmoid's form loses its digits to the subtraction, and a short Taylor series is exact in float32.
+    series = square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3) + 1.0
+    return simd.where(square > 0.09, (_sigmoid(y * 2.0) * 2.0 - 1.0) * cap, x * series)

@@ -13,7 +13,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from minillm_kernels.contract import Attended, Layout
+from minillm_kernels.contract import Attended, Layout, unscaled_cap
 from minillm_kernels.cpu import simd, softmax
 from minillm_kernels.cpu.compiler import (
     FORMATS,
@@ -38,7 +38,14 @@ from minillm_kernels.cpu.tile import (
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    top_k: int,
+    cap: float | None = None,
 ) -> Attended:
     dtype = q.dtype
     n_rows, n_heads, head_size = q.shape
@@ -63,6 +70,7 @@ def attention(
         layout.own_keys,
         (n_kv_heads, n_heads // n_kv_heads, head_size, n_steps, n_slots, min(window or NO_WINDOW, NO_WINDOW), top_k),
         scale,
+        unscaled_cap(cap, scale) or 0.0,
         thread_count(),
     )
     return Attended(output, log_sum_exp, top_index, top_weight)
@@ -92,6 +100,7 @@ def _attend(stored: str, operands: str) -> Callable[..., None]:
         own_keys: Any,
         sizes: tuple[int, int, int, int, int, int, int],
         scale: float,
+        cap: float,
         n_threads: int,
     ) -> None:
         n_kv_heads, group, head_size, n_steps, n_slots, window, top_k = sizes
@@ -120,6 +129,7 @@ def _attend(stored: str, operands: str) -> Callable[..., None]:
                 n_segments,
                 n_rows,
                 scale,
+                cap,
                 n_kv_heads,
                 group,
                 head_size,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from minillm_kernels.cpu import gemv, simd, softmax
+from minillm_kernels.cpu.activations import soft_cap
 from minillm_kernels.cpu.compiler import (
     routine,
 )
@@ -40,6 +41,7 @@ class Problem(NamedTuple):
     n_segments: int
     n_rows: int
     scale: float
+    cap: float  # of the unscaled scores; 0 for none
     n_kv_heads: int
     group: int  # query heads to a KV head
     head_size: int
@@ -139,6 +141,8 @@ def _read_for_few(p: Problem, tile: Tile, state: State, stretch: Stretch) -> Non
         gemv.dots(p.keys + slot * p.n_steps, n_keys, queries, end - first, p.n_steps, tile.scores, line)
         for lane in range(first, end):
             scores = tile.scores + (lane - first) * line
+            if p.cap:
+                _cap(scores, n_keys, LANES, p.cap)
             n_seen = _own_key(p, tile, lane) + 1 - key
             for i in range(min(n_seen - p.window, n_keys)):
                 simd.write(scores + i, -math.inf)
@@ -170,6 +174,8 @@ def _read_for_many(p: Problem, tile: Tile, state: State, stretch: Stretch) -> No
         slot = slot_offset + key
         _score(p, tile, slot, n_keys, lane, n_vectors)
         for at in range(lane, lane + n_vectors * LANES, LANES):
+            if p.cap:
+                _cap(tile.scores + at, n_keys * TILE_LANES, TILE_LANES, p.cap)
             if has_bystanders or key + n_keys - 1 > lowest or key <= highest - p.window:
                 _hide(tile.scores + at, simd.load(tile.own_keys + at), key, n_keys, p.window)
             softmax.weigh(state, at, simd.as_operand(p.keys, tile.scores + at), key, n_keys)
@@ -195,6 +201,13 @@ def _score(p: Problem, tile: Tile, slot: int, n_keys: int, lane: int, n_vectors:
             False,
             simd.as_operand(p.keys, ahead),
         )
+
+
+@routine
+def _cap(scores: Pointer, end: int, stride: int, cap: float) -> None:
+    """Cap the vectors of scores that lie `stride` apart. This comes before the masks, whose -inf it would undo."""
+    for at in range(0, end, stride):
+        simd.store(scores + at, soft_cap(simd.load(scores + at), cap))
 
 
 @routine

@@ -11,7 +11,9 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from minillm_kernels.contract import unscaled_cap
 from minillm_kernels.cpu import simd
+from minillm_kernels.cpu.activations import soft_cap
 from minillm_kernels.cpu.compiler import address, kernel, operand_format, routine, signed, thread_count, workspace
 from minillm_kernels.cpu.primitives import LANES, Pointer
 from minillm_kernels.cpu.tile import (
@@ -30,7 +32,13 @@ LOG2_E = 1 / math.log(2)
 
 
 def rollout_step(
-    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None
+    vectors: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    log_sum_exp: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
 ) -> Tensor:
     dtype = q.dtype
     n_rows, n_heads, head_size = q.shape
@@ -46,6 +54,7 @@ def rollout_step(
         result.data_ptr(),
         (n_vectors, n_rows, n_heads, n_kv_heads, n_steps, min(window or n_rows, n_rows)),
         scale,
+        unscaled_cap(cap, scale) or 0.0,
         thread_count(),
     )
     return result
@@ -60,6 +69,7 @@ class Problem(NamedTuple):
     log_sum_exp: Pointer
     result: Pointer
     scale: float
+    cap: float  # of the unscaled scores; 0 for none
     n_vectors: int
     n_rows: int
     n_heads: int
@@ -89,6 +99,7 @@ def _rollout_step(operands: str) -> Callable[..., None]:
         result: int,
         sizes: tuple[int, int, int, int, int, int],
         scale: float,
+        cap: float,
         n_threads: int,
     ) -> None:
         n_vectors, n_rows, n_heads, n_kv_heads, n_steps, window = sizes
@@ -105,6 +116,7 @@ def _rollout_step(operands: str) -> Callable[..., None]:
                 simd.pointer(log_sum_exp, "float32"),
                 simd.pointer(result, "float32"),
                 scale,
+                cap,
                 n_vectors,
                 n_rows,
                 n_heads,
@@ -175,6 +187,8 @@ def _weigh(p: Problem, tile: Tile, first_row: int, n_rows: int, weights: Pointer
         keys = tile.keys + head // group * whole_vectors(p.n_steps) * TILE_LANES
         ahead = simd.as_operand(p.q, p.q + ((first_row + TILE_ROWS) * width + head * TILE_ROWS * p.n_steps))
         multiply_tile(rows, width, 1, n_rows, keys, TILE_VECTORS, p.n_steps, tile.scores, False, ahead)
+        for at in range(0, n_rows * TILE_LANES if p.cap else 0, LANES):
+            simd.store(tile.scores + at, soft_cap(simd.load(tile.scores + at), p.cap))
         for row in range(n_rows):
             total = simd.read(p.log_sum_exp + ((first_row + row) * p.n_heads + head))
             for lane in range(0, TILE_LANES, LANES):

@@ -14,12 +14,14 @@ from minillm_kernels.cpu.primitives import LANES, Pointer
 FEW_ROWS = 32  # up to here, waking the other threads costs more than it saves
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
     dtype = weight.dtype
     shape = x.shape
-    out = torch.empty(shape, dtype=dtype, device="cpu")
+    out = torch.empty(shape, dtype=dtype if rounded else torch.float32, device="cpu")
     thread_count()
-    _norm(FORMATS[dtype])(
+    _norm(FORMATS[dtype], FORMATS[dtype] if rounded else "float32")(
         address(x, torch.float32, *shape),
         address(weight, dtype, shape[-1]),
         address(bias, dtype, shape[-1]),
@@ -27,25 +29,29 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         x.numel() // shape[-1],
         shape[-1],
         eps,
+        offset,
     )
     return out
 
 
 @kernel
-def _norm(stored: str) -> Callable[..., None]:
-    def norm(x: int, weight: int, bias: int, out: int, n_rows: int, width: int, eps: float) -> None:
+def _norm(stored: str, result: str) -> Callable[..., None]:
+    def norm(x: int, weight: int, bias: int, out: int, n_rows: int, width: int, eps: float, offset: float) -> None:
         if n_rows <= FEW_ROWS:
             for row in range(n_rows):
-                _norm_row(x, simd.pointer(weight, stored), bias, out, row, width, eps)
+                _norm_row(x, simd.pointer(weight, stored), bias, simd.pointer(out, result), row, width, eps, offset)
         else:
             for row in prange(n_rows):
-                _norm_row(x, simd.pointer(weight, stored), bias, out, signed(row), width, eps)
+                target = simd.pointer(out, result)
+                _norm_row(x, simd.pointer(weight, stored), bias, target, signed(row), width, eps, offset)
 
     return norm
 
 
 @routine
-def _norm_row(rows: int, weight: Pointer, bias: int, out: int, row: int, width: int, eps: float) -> None:
+def _norm_row(
+    rows: int, weight: Pointer, bias: int, out: Pointer, row: int, width: int, eps: float, offset: float
+) -> None:
     x = simd.pointer(rows, "float32") + row * width
     mean = 0.0
     if bias:
@@ -59,10 +65,10 @@ def _norm_row(rows: int, weight: Pointer, bias: int, out: int, row: int, width: 
         squares += centred * centred
     factor = 1 / math.sqrt(simd.total(squares) / width + eps)
     for i in range(0, width, LANES):
-        y = (simd.load(x + i, width - i) - mean) * factor * simd.load(weight + i, width - i)
+        y = (simd.load(x + i, width - i) - mean) * factor * (simd.load(weight + i, width - i) + offset)
         if bias:
             y += simd.load(simd.like(weight, bias) + i, width - i)
-        simd.store(simd.like(weight, out) + row * width + i, y, width - i)
+        simd.store(out + row * width + i, y, width - i)
 
 
 def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:

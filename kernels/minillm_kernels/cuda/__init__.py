@@ -27,11 +27,13 @@ __all__ = [
 ]
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
     _require(x.shape[-1:] == weight.shape and (bias is None or bias.shape == weight.shape), "widths that agree")
     with _device_of(x, weight, bias):
-        first_use.once(first_use.norm, x.device, weight.dtype, len(weight), bias is not None)
-        return layers.norm(x, weight, bias, eps)
+        first_use.once(first_use.norm, x.device, weight.dtype, len(weight), bias is not None, rounded)
+        return layers.norm(x, weight, bias, eps, offset, rounded)
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
@@ -54,7 +56,14 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor,
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    top_k: int,
+    cap: float | None = None,
 ) -> Attended:
     n_rows, n_heads, head_size = q.shape
     n_kv_heads, n_slots, _ = keys.shape
@@ -66,14 +75,22 @@ def attention(
     tiling = Tiling.of(card_of(q.device), n_rows * group, head_size, q.dtype)
     problem = Problem(q.device, tiling, n_rows, n_kv_heads, group, n_slots, window)
     with _device_of(q, keys, values):
-        first_use.once(first_use.attention, q.device, q.dtype, head_size, tiling, tiling.kept_for(top_k))
+        first_use.once(
+            first_use.attention, q.device, q.dtype, head_size, cap is not None, tiling, tiling.kept_for(top_k)
+        )
         if problem not in layout.plans:
             layout.plans[problem] = Plan(problem, layout)
-        return attend(q, keys, values, layout.plans[problem], scale, top_k)
+        return attend(q, keys, values, layout.plans[problem], scale, top_k, cap)
 
 
 def rollout_step(
-    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None
+    vectors: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    log_sum_exp: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
 ) -> Tensor:
     n_rows, n_heads, head_size = q.shape
     _require(
@@ -83,8 +100,8 @@ def rollout_step(
     _require(log_sum_exp.shape == (n_rows, n_heads), "a log-sum-exp for each query")
     _require(vectors.dtype == log_sum_exp.dtype == torch.float32, "vectors and log-sum-exp in float32")
     with _device_of(q, vectors, keys, log_sum_exp):
-        first_use.once(first_use.rollout_step, q.device, q.dtype, head_size)
-        return rollout.rollout_step(vectors, q, keys, log_sum_exp, scale, window)
+        first_use.once(first_use.rollout_step, q.device, q.dtype, head_size, cap is not None)
+        return rollout.rollout_step(vectors, q, keys, log_sum_exp, scale, window, cap)
 
 
 def _device_of(x: Tensor, *others: Tensor | None) -> torch.cuda.device_of:

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from minillm_kernels.contract import Attended
+from minillm_kernels.contract import Attended, unscaled_cap
 from minillm_kernels.cuda.flash import attend_tile, merge_splits
 from minillm_kernels.cuda.launch import launch
 from minillm_kernels.cuda.plan import MAX_SPLITS, Plan
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float, top_k: int) -> Attended:
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float, top_k: int, cap: float | None = None
+) -> Attended:
     """Launch `attend_tile`, and then `merge_splits` if the plan splits the keys among several programs."""
     problem = plan.problem
     tiling = plan.problem.tiling
@@ -34,7 +36,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, plan: Plan, scale: float, to
         attend_tile,
         (problem.n_tiles, n_splits, problem.n_kv_heads),
         *(q.contiguous(), keys.contiguous(), values.contiguous(), *plan.tables, *results),
-        *(problem.window, n_rows, problem.group, problem.n_slots, top_k),
+        *(unscaled_cap(cap, scale), problem.window, n_rows, problem.group, problem.n_slots, top_k),
         **sizes,
         LANES=tiling.lanes,
         BLOCK=tiling.block,

@@ -21,6 +21,7 @@ from minillm_kernels.cuda.tiling import Tiling
 from minillm_kernels.devices import is_gpu
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+CAP = 3.0  # It bends the scores of these inputs, but not so far that two of them come to tie.
 
 
 @cache
@@ -56,11 +57,10 @@ class _Inputs:
         return (self.real(dtype, *shape) * 4).round() / 4
 
 
-def norm(inputs: _Inputs, dtype: torch.dtype, width: int, centred: bool) -> None:
+def norm(inputs: _Inputs, dtype: torch.dtype, width: int, centred: bool, rounded: bool) -> None:
+    x = inputs.real(torch.float32, 11, width) + 1
     bias = inputs.real(dtype, width) if centred else None
-    _compare_op(
-        layers.norm, reference.norm, inputs.real(torch.float32, 11, width) + 1, inputs.real(dtype, width), bias, 0.1
-    )
+    _compare_op(layers.norm, reference.norm, x, inputs.real(dtype, width), bias, 0.1, 1.0, rounded)
 
 
 def activated_linear(
@@ -82,7 +82,7 @@ def rotate_and_store(
     _compare_op(layers.rotate_and_store, reference.rotate_and_store, qkv, cos_sin, keys, values, slots)
 
 
-def attention(inputs: _Inputs, dtype: torch.dtype, head_size: int, tiling: Tiling, top_k: int) -> None:
+def attention(inputs: _Inputs, dtype: torch.dtype, head_size: int, capped: bool, tiling: Tiling, top_k: int) -> None:
     """Check two sequences that share a prefix, and a row that sees no key. They fill more than one tile.
 
     The keys are taken unsplit, in few splits and in many, since `merge_splits` has a variant for each of the last two.
@@ -97,32 +97,34 @@ def attention(inputs: _Inputs, dtype: torch.dtype, head_size: int, tiling: Tilin
     layout = Layout.of(segments, n_shared + np.r_[: n_rows - 2, 1, 0])
     q = inputs.coarse(dtype, n_rows, 6, head_size)
     scale = head_size**-0.5
+    cap = CAP if capped else None
     keys = inputs.coarse(dtype, 2, 60 + n_shared, head_size)
     values = inputs.real(dtype, 2, 60 + n_shared, head_size)
     keys[:, 57:60] = values[:, 57:60] = torch.nan
 
     for n_splits, window in [(1, NO_WINDOW), (2, 4 * tiling.block), (17, NO_WINDOW)]:
         plan = Plan(Problem(inputs.device, tiling, n_rows, 2, 3, keys.shape[1], window), layout, n_splits)
-        got = attend(q, keys, values, plan, scale, top_k)
-        expected = reference.attention(_exact(q), _exact(keys), _exact(values), layout, scale, window, top_k)
+        got = attend(q, keys, values, plan, scale, top_k, cap)
+        expected = reference.attention(_exact(q), _exact(keys), _exact(values), layout, scale, window, top_k, cap)
         for name, ours, theirs in zip(got._fields, got, expected, strict=True):
             _compare(name, ours, theirs)
-        if top_k and not torch.equal(got.output, attend(q, keys, values, plan, scale, 0).output):
+        if top_k and not torch.equal(got.output, attend(q, keys, values, plan, scale, 0, cap).output):
             raise _Difference("watching changes its output")
 
 
-def rollout_step(inputs: _Inputs, dtype: torch.dtype, head_size: int) -> None:
+def rollout_step(inputs: _Inputs, dtype: torch.dtype, head_size: int, capped: bool) -> None:
     """Check more keys and more vectors than one program takes, with and without a window."""
     n_rows = rollout.KEYS + 19
     scale = head_size**-0.5
+    cap = CAP if capped else None
     q = inputs.coarse(dtype, n_rows, 4, head_size)
     keys = inputs.coarse(dtype, 2, n_rows, head_size)
     vectors = inputs.real(torch.float32, rollout.VECTORS + 3, n_rows).abs()
     layout = Layout.of([Segment(0, n_rows, 0, 0, n_rows)], np.arange(n_rows))
     for window in (None, 9):
-        attended = reference.attention(_exact(q), _exact(keys), _exact(keys), layout, scale, window, 0)
+        attended = reference.attention(_exact(q), _exact(keys), _exact(keys), layout, scale, window, 0, cap)
         log_sum_exp = attended.log_sum_exp.to(inputs.device)
-        _compare_op(rollout.rollout_step, reference.rollout_step, vectors, q, keys, log_sum_exp, scale, window)
+        _compare_op(rollout.rollout_step, reference.rollout_step, vectors, q, keys, log_sum_exp, scale, window, cap)
 
 
 def _compare_op(op: Callable[..., Tensor], reference_op: Callable[..., Tensor], *arguments: Any) -> None:

@@ -22,7 +22,7 @@ def attend_tile(
     q, keys, values, own_keys, shares, spans,
     output, log_sum_exp, top_index, top_weight,
     split_output, split_sums, split_index, split_score,
-    scale, window, n_rows, group, n_slots, top_k,
+    scale, cap, window, n_rows, group, n_slots, top_k,
     D: tl.constexpr, PADDED_D: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
 ):  # fmt: skip
     """One program for each [tile, split, KV head]. With several splits, it leaves the results to `merge_splits`."""
@@ -62,6 +62,8 @@ def attend_tile(
                 after_window = column[None, :] > last_unseen[:, None] - start
                 mask = tl.where(after_window & (column[None, :] <= last_seen[:, None] - start), 0.0, NO_SCORE)
             scores = tl.dot(queries, tl.load(keys + block + within, present, 0.0).T, mask, input_precision="ieee")
+            if cap is not None:
+                scores = tl.where(scores == NO_SCORE, NO_SCORE, soft_cap(scores, cap))
             best = tl.max(scores, 1)
 
             if KEPT == 1:  # Some lane of a large tile nearly always improves, so a test would cost more than it saves.
@@ -138,6 +140,16 @@ def merge_splits(
         front += (candidates == key[:, None]).to(tl.int64)
         tl.store(top_index + query * top_k + rank, key, real)
         tl.store(top_weight + query * top_k + rank, _relative(best, highest, scale) / divisor, real)
+
+
+@triton.jit
+def soft_cap(x, cap):
+    """cap · tanh(x / cap). NVIDIA's tanh instruction keeps only 11 bits, and Triton has no portable one."""
+    y = tl.clamp(x * (1 / cap), -20.0, 20.0, tl.PropagateNan.ALL)
+    square = y * y
+    # Near 0 the exponential's form loses its digits to the subtraction, and a short Taylor series is exact in float32.
+    series = square * (square * (square * (square * (62 / 2835) - 17 / 315) + 2 / 15) - 1 / 3) + 1
+    return cap * tl.where(square > 0.09, 1 - 2 / (tl.exp2(y * (2 * LOG2_E)) + 1), y * series)
 
 
 @triton.jit

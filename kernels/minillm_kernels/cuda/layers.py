@@ -4,6 +4,7 @@
 A model's widths are compile-time constants. Row and slot counts are not, so no prompt length causes a compile.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,15 +17,18 @@ ELEMENTS = 1024  # for one program: 8 to a thread, which is one 16-byte store in
 FLOAT16_OVERFLOW = tl.constexpr(65520.0)  # the least number that rounds to infinity
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    y = x.new_empty(x.shape, dtype=weight.dtype)
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
+    y = x.new_empty(x.shape, dtype=weight.dtype if rounded else torch.float32)
     width = len(weight)
     n_rows = x.numel() // width
     padded = triton.next_power_of_2(width)
     rows = max(ELEMENTS // padded, 1)
     warps = min(rows * padded // 256, 16)
     tensors = x.contiguous(), weight.contiguous(), _dense(bias), y
-    launch(_norm, (triton.cdiv(n_rows, rows),), *tensors, float(eps), n_rows, width, padded, rows, num_warps=warps)
+    grid = (triton.cdiv(n_rows, rows),)
+    launch(_norm, grid, *tensors, float(eps), float(offset), n_rows, width, padded, rows, num_warps=warps)
     return y
 
 
@@ -57,7 +61,7 @@ def _dense(bias: Tensor | None) -> Tensor | None:
 
 
 @triton.jit(do_not_specialize=["n_rows"])
-def _norm(x, weight, bias, y, eps, n_rows, W: tl.constexpr, PADDED_W: tl.constexpr, ROWS: tl.constexpr):
+def _norm(x, weight, bias, y, eps, offset, n_rows, W: tl.constexpr, PADDED_W: tl.constexpr, ROWS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, PADDED_W)[None, :]
     present = (row < n_rows) & (column < W)
@@ -65,7 +69,7 @@ def _norm(x, weight, bias, y, eps, n_rows, W: tl.constexpr, PADDED_W: tl.constex
     if bias is not None:
         rows = tl.where(present, rows - tl.sum(rows, 1)[:, None] / W, 0.0)
     rows *= tl.rsqrt(tl.sum(rows * rows, 1)[:, None] / W + eps)
-    rows *= tl.load(weight + column, column < W).to(tl.float32)
+    rows *= tl.load(weight + column, column < W).to(tl.float32) + offset
     if bias is not None:
         rows += tl.load(bias + column, column < W).to(tl.float32)
     tl.store(y + row * W + column, rows, present)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minillm_kernels.cuda.flash import LOG2_E
+from minillm_kernels.contract import unscaled_cap
+from minillm_kernels.cuda.flash import LOG2_E, soft_cap
 from minillm_kernels.cuda.launch import launch
 from minillm_kernels.cuda.tiling import uses_tensor_cores
 from minillm_kernels.devices import card_of
@@ -18,7 +19,13 @@ VECTORS = 32
 
 
 def rollout_step(
-    vectors: Tensor, q: Tensor, keys: Tensor, log_sum_exp: Tensor, scale: float, window: int | None
+    vectors: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    log_sum_exp: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
 ) -> Tensor:
     n_rows, n_heads, head_size = q.shape
     n_vectors = len(vectors)
@@ -30,7 +37,8 @@ def rollout_step(
         rollout_keys,
         (triton.cdiv(n_rows, n_keys), triton.cdiv(n_vectors, VECTORS)),
         *(vectors.contiguous(), q.contiguous(), keys.contiguous(), log_sum_exp.contiguous(), result),
-        *(float(scale), min(window or n_rows, n_rows), n_vectors, n_rows, n_heads, n_heads // len(keys)),
+        *(float(scale), unscaled_cap(cap, scale)),
+        *(min(window or n_rows, n_rows), n_vectors, n_rows, n_heads, n_heads // len(keys)),
         D=head_size,
         PADDED_D=max(triton.next_power_of_2(head_size), 16),  # tl.dot needs 16
         KEYS=n_keys,
@@ -46,7 +54,7 @@ def rollout_step(
 @triton.jit(do_not_specialize=["window", "n_vectors", "n_rows", "n_heads", "group"])
 def rollout_keys(
     vectors, q, keys, log_sum_exp, result,
-    scale, window, n_vectors, n_rows, n_heads, group,
+    scale, cap, window, n_vectors, n_rows, n_heads, group,
     D: tl.constexpr, PADDED_D: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
     first_key, dim = tl.program_id(0) * KEYS, tl.arange(0, PADDED_D)[None, :]
@@ -63,6 +71,8 @@ def rollout_keys(
             queries = tl.load(q + query[:, None] * D + dim, real[:, None] & (dim < D), 0.0)
             block = tl.load(keys + slot[:, None] * D + dim, (key < n_rows)[:, None] & (dim < D), 0.0)
             scores = tl.dot(queries, block.T, input_precision="ieee")
+            if cap is not None:
+                scores = soft_cap(scores, cap)
             logs = tl.fma(scores, scale, -tl.load(log_sum_exp + query, real, 0.0)[:, None])
             weights += tl.exp2(tl.minimum(logs, 1.0, tl.PropagateNan.ALL) * LOG2_E)  # A hidden key's might overflow.
         distance = row[:, None] - key[None, :]

@@ -16,8 +16,10 @@ from minillm_kernels.contract import Activation, Attended, Layout, needs_gradien
 from minillm_kernels.cpu.backward import attend, linears, rowwise
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return (reference.norm if needs_gradient(weight, bias) else _Norm.apply)(x, weight, bias, eps)
+def norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float = 0.0, rounded: bool = True
+) -> Tensor:
+    return (reference.norm if needs_gradient(weight, bias) else _Norm.apply)(x, weight, bias, eps, offset, rounded)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -36,25 +38,34 @@ def rotate_and_store(qkv: Tensor, cos_sin: Tensor, keys: Tensor, values: Tensor,
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None, top_k: int
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    top_k: int,
+    cap: float | None = None,
 ) -> Attended:
     if top_k:
-        return reference.attention(q, keys, values, layout, scale, window, top_k)
-    output, log_sum_exp = _Attention.apply(q, keys, values, layout, scale, window)
+        return reference.attention(q, keys, values, layout, scale, window, top_k, cap)
+    output, log_sum_exp = _Attention.apply(q, keys, values, layout, scale, window, cap)
     return Attended(output, log_sum_exp, None, None)
 
 
 class _Norm(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, offset: float, rounded: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.options = bias is not None, eps
-        return cpu.norm(x, weight, bias, eps)
+        ctx.options = bias is not None, eps, offset
+        return cpu.norm(x, weight, bias, eps, offset, rounded)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return rowwise.norm(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), None, None, None
+        return rowwise.norm(gradient.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 class _Linear(Function):
@@ -93,15 +104,22 @@ class _Rotate(Function):
 class _Attention(Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, keys: Tensor, values: Tensor, layout: Layout, scale: float, window: int | None
+        ctx: Any,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        layout: Layout,
+        scale: float,
+        window: int | None,
+        cap: float | None,
     ) -> tuple[Tensor, Tensor]:
-        output, log_sum_exp, _, _ = cpu.attention(q, keys, values, layout, scale, window, 0)
+        output, log_sum_exp, _, _ = cpu.attention(q, keys, values, layout, scale, window, 0, cap)
         ctx.save_for_backward(q, keys, values, output, log_sum_exp)
-        ctx.options = layout, scale, window
+        ctx.options = layout, scale, window, cap
         return output, log_sum_exp
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_output: Tensor, of_log_sum_exp: Tensor) -> tuple[Tensor | None, ...]:
         given = of_output.contiguous(), of_log_sum_exp.contiguous()
-        return *attend.attention(*given, *ctx.saved_tensors, *ctx.options), None, None, None
+        return *attend.attention(*given, *ctx.saved_tensors, *ctx.options), *[None] * 4

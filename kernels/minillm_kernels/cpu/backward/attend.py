@@ -25,6 +25,7 @@ def attention(
     layout: Layout,
     scale: float,
     window: int | None,
+    cap: float | None,
 ) -> list[Tensor]:
     """Return the float32 gradients of q, keys and values. `of_output` and `of_log_sum_exp` are the results' gradients.
 
@@ -43,6 +44,7 @@ def attention(
         layout.own_keys,
         (n_kv_heads, n_heads // n_kv_heads, head_size, n_slots, window or n_slots + int(layout.own_keys.max())),
         scale,
+        cap or 0.0,
     )
     return results
 
@@ -58,10 +60,11 @@ def _attend_back(stored: str) -> Callable[..., None]:
         own_keys: Any,
         sizes: tuple[int, int, int, int, int],
         scale: float,
+        cap: float,
     ) -> None:
         for kv_head in prange(sizes[0]):  # each has its own queries and keys, so threads never write to one place
             q = simd.pointer(rows[0], stored)
-            _kv_head(signed(kv_head), q, rows, cache, sums, results, segments, own_keys, sizes, scale)
+            _kv_head(signed(kv_head), q, rows, cache, sums, results, segments, own_keys, sizes, scale, cap)
 
     return attend_back
 
@@ -78,6 +81,7 @@ def _kv_head(
     own_keys: Any,
     sizes: tuple[int, ...],
     scale: float,
+    cap: float,
 ) -> None:
     n_kv_heads, group, size, n_slots, window = sizes
     for index in range(len(segments)):
@@ -96,8 +100,12 @@ def _kv_head(
                 ):
                     place = (kv_head * n_slots + first_slot + key - first_key) * size
                     k, v = simd.like(queries, cache[0]) + place, simd.like(queries, cache[1]) + place
-                    weight = math.exp(max(_dot(q, k, size) * scale - log_sum_exp, -60.0))  # subnormal numbers are slow
-                    of_score = weight * (_dot(of_output, v, size) + shared) * scale
+                    score, slope = _dot(q, k, size) * scale, scale
+                    if cap:
+                        tanh = math.tanh(score / cap)
+                        score, slope = cap * tanh, scale * (1 - tanh * tanh)
+                    weight = math.exp(max(score - log_sum_exp, -60.0))  # subnormal numbers are slow
+                    of_score = weight * (_dot(of_output, v, size) + shared) * slope
                     _add(simd.pointer(results[0], "float32") + head * size, k, of_score, size)
                     _add(simd.pointer(results[1], "float32") + place, q, of_score, size)
                     _add(simd.pointer(results[2], "float32") + place, of_output, weight, size)
