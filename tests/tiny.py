@@ -26,6 +26,13 @@ _SHAPE = {
     "rope_theta": 500.0,
     "rms_norm_eps": 1e-3,
 }
+_GEMMA = _SHAPE | {"sliding_window": 24, "query_pre_attn_scalar": 11}
+_GEMMA3 = _GEMMA | {
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 40.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
 _SHAPES = {
     "llama": _SHAPE,
     "qwen2": _SHAPE,
@@ -41,8 +48,24 @@ _SHAPES = {
         "n_positions": 2048,
         "layer_norm_epsilon": 1e-3,
     },
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA3 | {"final_logit_softcapping": 4.0},
+    "gemma3": _GEMMA3,  # its text_config
+    "gpt_neox": {
+        "vocab_size": 272,
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "max_position_embeddings": 2048,
+        "rotary_emb_base": 500.0,
+        "rotary_pct": 0.5,
+        "layer_norm_eps": 1e-3,
+    },
+    "olmo2": _SHAPE,
 }
 FAMILIES = list(_SHAPES)
+OTHER_BLOCKS = ["gemma2", "gemma3_text", "gpt_neox", "olmo2"]  # with norms after a sublayer, or parallel
 
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256, 257, 258
 _CHATML = (
@@ -60,13 +83,20 @@ def write_checkpoint(folder, family="llama", *, tokenizer=False, **config_overri
     ChatML, and <|im_end|> (258) ends a reply.
     """
     special = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 258 if tokenizer else None}
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SHAPES[family] | special | config_overrides))
+    values = copy.deepcopy(_SHAPES[family] | special | config_overrides)
+    width = values.get("hidden_size") or values["n_embd"]
+    if family == "gemma3":
+        values = special | {"text_config": values, "vision_config": _VISION, "mm_tokens_per_image": 4}
+    config = transformers.AutoConfig.for_model(family, **values)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(config)
         torch.manual_seed(0)
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight")
-            parameter.normal_(mean=float(is_gain), std=0.3 if parameter.ndim == 1 else 1.5 * config.hidden_size**-0.5)
+            # Gemma adds the 1 to a norm's weight itself.
+            is_gain = parameter.ndim == 1 and name.endswith("weight") and not family.startswith("gemma")
+            parameter.normal_(mean=float(is_gain), std=0.3 if parameter.ndim == 1 else 1.5 * width**-0.5)
+        if family.startswith("gemma"):  # Scaled up and tied, the embeddings would make every reply repeat one token.
+            model.get_input_embeddings().weight *= 0.4
     model.save_pretrained(folder)
     if tokenizer:
         _write_tokenizer(Path(folder))

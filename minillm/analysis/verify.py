@@ -26,6 +26,7 @@ from minillm.analysis.progress import reporting
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.checkpoint import load, placement
 from minillm.checkpoint.config import parse_config
+from minillm.checkpoint.families import TEXT_TOWERS
 from minillm.checkpoint.keys import QUANTISATION_KEYS
 from minillm.checkpoint.saving import config_json
 from minillm.decoding import Sampling, generate, record
@@ -144,12 +145,16 @@ def verify(options: VerifyArguments) -> Parity:
 def _config_for_transformers(model: Transformer, is_rescaled: bool) -> dict[str, Any] | None:
     """Return None if transformers can follow the checkpoint's own config.json."""
     assert model.source
-    if not is_rescaled and not any(map(model.source.config.get, QUANTISATION_KEYS)):
+    stored = model.source.config
+    if not is_rescaled and not any(map(stored.get, QUANTISATION_KEYS)):
         return None
     if model.source.adapter:  # The config is for the base, whose vocabulary and tying the adapter may have changed.
-        base = parse_config(model.source.config, None, model.source.config_origin)
+        base = parse_config(stored, None, model.source.config_origin)
         model = copy.copy(model)
         model.config = replace(model.config, vocab_size=base.vocab_size, tied_embeddings=base.tied_embeddings)
+    if stored["model_type"] in TEXT_TOWERS:  # The tensors have the names of the whole model.
+        outer = {key: value for key, value in stored.items() if key not in QUANTISATION_KEYS}
+        return outer | {"text_config": config_json(model)}
     return config_json(model)
 
 
@@ -287,7 +292,8 @@ def _follow(model: Any, cache: Any, ours: _Ours) -> _Theirs:
         inputs = torch.tensor([ids], device=model.device)
         return model(inputs, use_cache=True, return_dict=True, **{keyword: cache}, **options)
 
-    model.set_attn_implementation("sdpa")
+    can_use_sdpa = model.config.model_type != "gemma2"  # SDPA cannot cap scores.
+    model.set_attn_implementation("sdpa" if can_use_sdpa else "eager")
     out = feed(ours.prompt, logits_to_keep=_logit_rows(ours.prompt).to(model.device))
     logits = out.logits[0].float().cpu()
     reply_logits = [logits[-1]]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minillm.model import Config, Transformer
+from minillm.model import AttentionSpec, Config, Transformer
 from minillm.model.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
 
 # These names are part of format version 1. They stay as they are, whatever becomes of the classes and their fields.
@@ -52,6 +52,9 @@ def config_text(config: Config) -> str:
     specs = values.pop("attention")  # Version 1 had a field for each of the layers' settings.
     values["score_scales"] = tuple(spec.scale for spec in specs)
     values["windows"] = tuple(spec.window for spec in specs)
+    for name, default in AttentionSpec._field_defaults.items():
+        if any(getattr(spec, name) != default for spec in specs):
+            values[f"attention_{name}"] = tuple(getattr(spec, name) for spec in specs)
     return _object_text("Config", _CONFIG_FIELDS, values)
 
 

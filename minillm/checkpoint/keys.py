@@ -21,7 +21,7 @@ GENERATION_KEYS = (
 QUANTISATION_KEYS = ("quantization_config", "quantization", "compression_config")
 
 # transformers acts on these in every family. Each has the only value that is implemented here.
-_ONLY_VALUES = {
+ONLY_VALUES = {
     "is_causal": True,
     "is_encoder_decoder": False,
     "attention_chunk_size": None,
@@ -47,7 +47,7 @@ _HARMLESS = re.compile(
 
 def check_keys(given: JsonFields, family: Family) -> None:
     """Refuse the keys that change the computation and are not implemented, and give notice of those that are unused."""
-    only_values = _ONLY_VALUES | dict(family.only_values)
+    only_values = ONLY_VALUES | dict(family.only_values)
     for key, only in only_values.items():
         if key in given and given.values[key] != only and (only is not None or given.values[key]):
             remedy = "" if only is None else f": minillm implements only {json.dumps(only)}"

@@ -31,9 +31,23 @@ def views(model: Transformer, names: Names) -> dict[str, Tensor]:
     return found
 
 
+def bare_name(name: str, family: Family) -> str:
+    """Return a tensor's name without the family's prefix. The output head is `lm_head`, whatever the file calls it."""
+    for head in family.heads:
+        if name.startswith(f"{head}."):
+            return "lm_head" + name.removeprefix(head)
+    prefixes = [prefix for prefix in (family.prefix, *family.other_prefixes) if name.startswith(prefix)]
+    return name.removeprefix(max(prefixes, key=len, default=""))
+
+
+def saved_name(name: str, family: Family) -> str:
+    """Return the name that the family's files give to the tensor with this bare name."""
+    return f"{family.heads[0]}.weight" if name == HEAD else family.prefix + name
+
+
 def weights_by_name(tensors: Mapping[str, T], family: Family) -> dict[str, T]:
-    """Drop the family's prefix, and the buffers that some files carry."""
-    bare = {name.removeprefix(family.prefix): tensor for name, tensor in tensors.items()}
+    """Return the tensors by their bare names, without the buffers that some files carry."""
+    bare = {bare_name(name, family): tensor for name, tensor in tensors.items()}
     if len(bare) != len(tensors):
         raise MinillmError(f"the checkpoint holds a tensor twice, with and without the prefix {family.prefix!r}")
     return {name: tensor for name, tensor in bare.items() if not re.fullmatch(family.buffers, name)}

@@ -8,6 +8,7 @@ from typing import Any
 from minillm.checkpoint.families import Family
 from minillm.checkpoint.settings import JsonFields, parse_json
 from minillm.errors import MinillmError
+from minillm.model import Config
 from minillm.model.rope import DynamicRope, LinearRope, Llama3Rope, LongRope, Rope, YarnRope
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,9 @@ RopeScaling = str | Mapping[str, Any] | None
 _LENGTH = "max_position_embeddings"
 _TRAINED = "original_max_position_embeddings"
 _KEPT_KEYS = ("rope_theta", "partial_rotary_factor")
+_ROTARY_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_WINDOW_THETA = "rope_local_base_freq"
 _KEYS_BY_TYPE = {
     "default": (),
     "linear": ("factor",),
@@ -36,7 +40,52 @@ _KEYS_BY_TYPE = {
 }
 
 
-def parse_rope(config: JsonFields, family: Family, head_size: int) -> tuple[Rope, int]:
+def parse_ropes(
+    config: JsonFields, family: Family, head_size: int, scaling: RopeScaling
+) -> tuple[Rope, Rope | None, int]:
+    """Return the model's RoPE, that of its windowed layers if they have their own, and the context limit.
+
+    `scaling` changes only the first, since no distance within a window grows with the context.
+    """
+    window_rope = None
+    if family.rope == "rotary keys":
+        config = _from_rotary_keys(config)
+    elif family.rope == "by layer type":
+        config.ignore(set(config.section("rope_parameters")) - {_FULL, _SLIDING})
+        window_rope, _ = _parse_rope(_of_layer_type(config, _SLIDING), family, head_size)
+        if isinstance(window_rope, DynamicRope | LongRope):
+            raise config.error(f"the RoPE of {_SLIDING} layers may not depend on the length of the sequence")
+        config = _of_layer_type(config, _FULL)
+    rope, limit = _parse_rope(config if scaling is None else _with_scaling(config, scaling), family, head_size)
+    return rope, window_rope, limit
+
+
+def _from_rotary_keys(config: JsonFields) -> JsonFields:
+    """Return GPT-NeoX's config in the usual spelling. transformers ignores the usual keys at its top level."""
+    renamed = JsonFields(
+        {**config.values, **{key: config.values[own] for key, own in _ROTARY_KEYS.items()}}, config.origin
+    )
+    used = _gather(renamed).values
+    config.ignore([key for key in _ROTARY_KEYS if key in config and config.values[key] != used.get(key)])
+    return renamed
+
+
+def _of_layer_type(config: JsonFields, layer_type: str) -> JsonFields:
+    """Return Gemma 3's config in the usual spelling, as if all its layers were of one type."""
+    by_type = JsonFields(config.section("rope_parameters"), config.origin)
+    own = by_type.section(layer_type) or {"rope_type": "default"}
+    rope = JsonFields(_typed(own | (config.section("rope_scaling") if layer_type == _FULL else {})), config.origin)
+    unread = [key for key in ["truncate"] if rope.values.get(key) is False]  # transformers looks for it one level up.
+    config.ignore([*unread, *(key for key in [_TRAINED] if key in config)])
+    values = {key: value for key, value in rope.values.items() if key not in unread}
+    if values.get("rope_type") == "linear":  # This family's length counts the stretch already.
+        values.setdefault(_TRAINED, max(int(config.count(_LENGTH) / rope.number("factor", least=1)), 2))
+    theta = config.values["rope_theta" if layer_type == _FULL else _WINDOW_THETA]
+    usual = {"rope_theta": theta, "rope_parameters": values, "rope_scaling": None, _TRAINED: None}
+    return JsonFields({**config.values, **usual}, config.origin)
+
+
+def _parse_rope(config: JsonFields, family: Family, head_size: int) -> tuple[Rope, int]:
     """Return the table and the context limit that it allows."""
     rope = _gather(config)
     kind = rope.choice("rope_type", _KEYS_BY_TYPE)
@@ -132,7 +181,7 @@ def _typed(section: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def with_scaling(config: JsonFields, scaling: str | Mapping[str, Any]) -> JsonFields:
+def _with_scaling(config: JsonFields, scaling: str | Mapping[str, Any]) -> JsonFields:
     """Put another scaling in place of the checkpoint's own. Theta and the rotated share stay."""
     gathered = _gather(config)
     unused = _unused_keys(gathered)
@@ -167,8 +216,24 @@ def _parse_scaling(scaling: str | Mapping[str, Any], own: Mapping[str, Any]) -> 
     return {**own, **short} if own.get("rope_type") == short["rope_type"] else short
 
 
-def rope_as_json(rope: Rope, limit: int, head_size: int) -> dict[str, Any]:
-    """The keys of config.json for this table, in the spelling that both transformers 4 and 5 read."""
+def ropes_as_json(config: Config, family: Family) -> dict[str, Any]:
+    """Return the keys of config.json for a model's RoPE, in the spelling that both transformers 4 and 5 read."""
+    assert config.rope
+    values = _rope_as_json(config.rope, config.context_limit, config.head_size)
+    if family.rope == "rotary keys":
+        values |= {own: values.get(key, 1.0) for key, own in _ROTARY_KEYS.items()}
+    elif family.rope == "by layer type":
+        values.pop(_TRAINED, None)
+        if isinstance(config.rope, LinearRope):
+            values[_LENGTH] = config.context_limit
+        if window_rope := next((spec.rope for spec in config.attention if spec.rope), None):
+            values[_WINDOW_THETA] = window_rope.theta
+            if scaling := _rope_as_json(window_rope, config.context_limit, config.head_size)["rope_scaling"]:
+                values["rope_parameters"] = {_FULL: {"rope_type": "default"}, _SLIDING: scaling}  # Only 5 can say this.
+    return values
+
+
+def _rope_as_json(rope: Rope, limit: int, head_size: int) -> dict[str, Any]:
     kinds = {LinearRope: "linear", DynamicRope: "dynamic", Llama3Rope: "llama3", YarnRope: "yarn", LongRope: "longrope"}
     kind = kinds.get(type(rope), "default")
     scaling = {key: getattr(rope, key) for key in _KEYS_BY_TYPE[kind] if hasattr(rope, key)} | {"rope_type": kind}

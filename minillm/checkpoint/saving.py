@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minillm.checkpoint import layout
-from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, config_as_json, parse_config
+from minillm.checkpoint.config import CONFIG, GENERATION_CONFIG, config_as_json, parse_config, text_tower
 from minillm.checkpoint.families import FAMILIES
 from minillm.checkpoint.files import INDEX, WEIGHTS
 from minillm.checkpoint.keys import QUANTISATION_KEYS
@@ -69,14 +69,14 @@ def config_json(model: Transformer) -> dict[str, Any]:
         raise MinillmError(f"{config.family!r} is not a family of checkpoints; minillm knows {', '.join(FAMILIES)}")
     origin = model.source.config_origin if model.source else CONFIG  # A notice is given once for each origin.
     if model.source:
-        values = dict(model.source.config)
+        values = text_tower(model.source.config, origin)
     else:
         values = {key: model.generation_defaults.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if (
         not model.source
         or replace(parse_config(values, None, origin), tied_embeddings=config.tied_embeddings) != config
     ):
-        for key in ("rope_parameters", "original_max_position_embeddings", "layer_types"):
+        for key in ("rope_parameters", "original_max_position_embeddings", "layer_types", *family.aliases):
             values.pop(key, None)
         values |= config_as_json(config)
         kind = (values.get("rope_scaling") or {}).get("rope_type", "default")
@@ -95,7 +95,7 @@ def _stored_views(model: Transformer) -> dict[str, Tensor]:
     """The weights under the names and in the shapes of the family's checkpoints."""
     family = FAMILIES[model.config.family]
     views = layout.views(model, family.layouts[0])
-    return {name if name == layout.HEAD else family.prefix + name: view for name, view in views.items()}
+    return {layout.saved_name(name, family): view for name, view in views.items()}
 
 
 def _write_weights(views: dict[str, Tensor], folder: Path, shard_bytes: int) -> None:

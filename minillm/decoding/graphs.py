@@ -15,7 +15,7 @@ from torch import Tensor
 
 import minillm_kernels as kernels
 from minillm.model import Transformer
-from minillm.model.batch import Batch, Inputs
+from minillm.model.batch import Batch
 from minillm.model.finite import is_finite
 from minillm.model.forward_pass import ForwardPass
 from minillm.model.recorder import Keep, Recorder
@@ -81,7 +81,7 @@ class Graph:
         self.device = model.device
         self.layout = kernels.FixedLayout(shape.n_rows, shape.n_segments)
         given = forward_pass.batch.inputs[self.device]
-        self.inputs = Inputs(*(x.new_zeros(shape.n_rows, *x.shape[1:]) for x in given))
+        self.inputs = given.map(lambda x: x.new_zeros(shape.n_rows, *x.shape[1:]))
         self._load(forward_pass.batch)
 
         # This recorder only holds on to the graph's tensors. Each step's own recorder reads them after the replay.
@@ -118,7 +118,7 @@ class Graph:
     def _load(self, batch: Batch) -> None:
         self.layout.update(batch.layout)
         self.inputs.slots.fill_(-1)
-        for fixed, given in zip(self.inputs, batch.inputs[self.device], strict=True):
+        for fixed, given in zip(self.inputs.tensors, batch.inputs[self.device].tensors, strict=True):
             fixed[: len(given)] = given
 
 

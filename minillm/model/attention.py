@@ -42,7 +42,8 @@ class LayerAttention(NamedTuple):
 
     def weights(self, heads: list[int]) -> Tensor:
         """Return whole rows of these heads, [T, head, key], with 0 at the keys that a row cannot see."""
-        return kernels.attention_rows(self.q, self.keys, self.layout, self.spec.scale, self.spec.window, heads)
+        spec = self.spec
+        return kernels.attention_rows(self.q, self.keys, self.layout, spec.scale, spec.window, heads, spec.cap)
 
     def by_part(self, parts: kernels.Layout, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """Attend to parts of the keys, each on its own. `parts` has all the `rows` once for each part.
@@ -50,9 +51,9 @@ class LayerAttention(NamedTuple):
         Return each part's output [part, T, H, D], and the logarithm of the weight that it has in the whole row
         [part, T, H]. The whole output is the sum of the parts' outputs times their weights.
         """
-        q = self.q[rows]
+        spec, q = self.spec, self.q[rows]
         copies = q.repeat(len(parts.own_keys) // len(q), 1, 1)
-        alone = kernels.attention(copies, self.keys, self.values, parts, self.spec.scale, self.spec.window)
+        alone = kernels.attention(copies, self.keys, self.values, parts, spec.scale, spec.window, cap=spec.cap)
         log_weights = alone.log_sum_exp.unflatten(0, (-1, len(q))) - self.log_sum_exp[rows]
         return alone.output.unflatten(0, (-1, len(q))), log_weights
 
@@ -66,7 +67,7 @@ class LayerAttention(NamedTuple):
             some = slice(start, min(start + ROWS_AT_ONCE, rows.stop))
             grouped = self.q[some].transpose(0, 1).reshape(len(keys), -1, head_size)
             scores = kernels.matmul(grouped, keys.mT).view(n_heads, -1, len(key_slots))  # [H, row, key]
-            logs = scores * self.spec.scale - self.log_sum_exp[some].T[..., None]
+            logs = kernels.soft_cap(scores * self.spec.scale, self.spec.cap) - self.log_sum_exp[some].T[..., None]
             distance = self.layout.own_keys[some, None] - key_index
             hidden = (distance < 0) | (distance >= (self.spec.window or np.inf))
             if hidden.any():
@@ -76,7 +77,8 @@ class LayerAttention(NamedTuple):
 
     def rollout_step(self, vectors: Tensor) -> Tensor:
         """Multiply float32 vectors [V, T] by the heads' mean matrix [T, T]. The rows must be one whole sequence."""
-        return kernels.rollout_step(vectors, self.q, self.keys, self.log_sum_exp, self.spec.scale, self.spec.window)
+        spec = self.spec
+        return kernels.rollout_step(vectors, self.q, self.keys, self.log_sum_exp, spec.scale, spec.window, spec.cap)
 
 
 def attend(
@@ -84,6 +86,6 @@ def attend(
 ) -> tuple[Tensor, LayerAttention]:
     """Return softmax(q·keysᵀ)·values for each head, [T, H, D], and the attention that gave it."""
     output, log_sum_exp, top_index, top_weight = kernels.attention(
-        q, keys, values, layout, spec.scale, spec.window, top_k
+        q, keys, values, layout, spec.scale, spec.window, top_k, spec.cap
     )
     return output, LayerAttention(spec, q, keys, values, layout, log_sum_exp, top_index, top_weight)

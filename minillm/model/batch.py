@@ -1,6 +1,6 @@
 """The data of one forward pass: tokens from any number of sequences, laid end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from minillm.model.cache import SPARE_SLOTS, Cache
 from minillm.model.documents import Documents
 from minillm.model.layout import QueryGroup, isolating_segments, shared_segments
 from minillm.model.pool import Pool
+from minillm.model.rope import Rope
 from minillm.model.watch import Watch, WatchResult
 
 SHARED = -1  # in place of a prompt's number, for tokens that several prompts may share
@@ -48,11 +49,19 @@ class Inputs(NamedTuple):
 
     ids: Tensor  # [T]
     positions: Tensor  # [T]
-    cos_sin: Tensor  # [T, 2, rotary size / 2], of RoPE's angles
     slots: Tensor  # [T], where each token's key and value go
+    cos_sins: tuple[Tensor, ...]  # [T, 2, rotary size / 2], of the angles of each of the config's `ropes`
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.ids, self.positions, self.slots, *self.cos_sins
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        ids, positions, slots, *cos_sins = map(change, self.tensors)
+        return Inputs(ids, positions, slots, tuple(cos_sins))
 
     def to(self, device: torch.device) -> "Inputs":
-        return self if device == self.ids.device else Inputs(*(x.to(device) for x in self))
+        return self if device == self.ids.device else self.map(lambda x: x.to(device))
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,8 @@ def batch_of(feeds: Sequence[Feed]) -> Batch:
     ids = _int64([token for feed in feeds for token in feed.ids])
     positions = _int64([position for feed in feeds for position in _positions(feed)])
     slots = torch.from_numpy(np.concatenate([feed.cache.slots[feed.start : feed.end] for feed in feeds]))
-    on_cpu = Inputs(ids, positions, _cos_sin(feeds, positions), slots)
     pool = feeds[0].cache.pool
+    on_cpu = Inputs(ids, positions, slots, tuple(_cos_sin(rope, feeds, positions) for rope in pool.config.ropes))
     inputs = {device: on_cpu.to(device) for device in set(pool.devices)}
     return Batch(feeds, rows, pool, inputs, _layout(feeds))
 
@@ -93,8 +102,7 @@ def _positions(feed: Feed) -> Sequence[int]:
     return feed.documents.positions(feed.start, feed.end) if feed.documents else range(feed.start, feed.end)
 
 
-def _cos_sin(feeds: Sequence[Feed], positions: Tensor) -> Tensor:
-    rope = feeds[0].cache.pool.config.rope
+def _cos_sin(rope: Rope | None, feeds: Sequence[Feed], positions: Tensor) -> Tensor:
     if rope is None:
         return positions.new_empty(len(positions), 2, 0, dtype=torch.float32)
     tables = [rope.table_for(feed.length) for feed in feeds]

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from minillm.errors import MinillmError
 from minillm.model.rope import LinearRope, Rope
 from minillm_kernels import Activation
 
+# RMSNorm, RMSNorm whose gain is 1 + its weight, and LayerNorm.
+NormKind = Literal["rms", "rms_plus_one", "layer"]
 CHARACTERS_PER_TOKEN = 32  # eight times what prose has
 
 
@@ -16,6 +19,8 @@ class AttentionSpec(NamedTuple):
 
     scale: float  # multiplies the scores before the softmax
     window: int | None  # how many keys a query sees, its own included; None for all
+    cap: float | None = None  # turns a scaled score s into cap · tanh(s / cap)
+    rope: Rope | None = None  # the layer's own, whose table may not depend on the length; None for the model's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +33,15 @@ class Config:
     width: int
     n_layers: int
     tied_embeddings: bool
+    scaled_embeddings: bool = False  # by the square root of the width
+    logit_cap: float | None = None  # turns a logit z into cap · tanh(z / cap)
     rope: Rope | None  # None: a learned vector for each position
 
-    norm: Literal["rms", "layer"] = "rms"
+    norm: NormKind = "rms"
     norm_eps: float
+    norm_before: bool = True  # of what attention and the MLP read
+    norm_after: bool = False  # of what they write, before it is added to the residual stream
+    parallel: bool = False  # the MLP reads the block's input, and so does not see what attention wrote
 
     n_heads: int
     n_kv_heads: int
@@ -39,7 +49,9 @@ class Config:
     attention: tuple[AttentionSpec, ...]  # by layer
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: bool = False
+    qkv_by_head: bool = False  # the projection's rows run [head, q/k/v, D], and not all of q, then k, then v
+    qk_norm: bool = False  # of queries and keys, before RoPE
+    qk_norm_across_heads: bool = False  # one norm spans all heads, in place of each head's own
 
     mlp_width: int
     activation: Activation = "silu"
@@ -52,6 +64,14 @@ class Config:
     def windows(self) -> tuple[int | None, ...]:
         """Each layer's sliding window."""
         return tuple(spec.window for spec in self.attention)
+
+    @cached_property
+    def ropes(self) -> tuple[Rope | None, ...]:
+        """The different RoPEs that the layers use."""
+        return tuple(dict.fromkeys(map(self.rope_in, range(self.n_layers))))
+
+    def rope_in(self, layer: int) -> Rope | None:
+        return self.attention[layer].rope or self.rope
 
     def rope_table(self, length: int) -> int:
         """Name the RoPE frequencies that a sequence of this length uses. Keys can be shared only under one table."""

@@ -15,17 +15,17 @@ from minillm.model.config import Config
 
 # In the order of a pass. T is the tokens, W the width, H the query heads, G the KV heads and D the head size.
 Site = Literal[
-    "embed",  # [T, W] token embeddings, before any learned positions; its layer is 0
+    "embed",  # [T, W] token embeddings, after any scale and before any learned positions; its layer is 0
     "resid_pre",  # [T, W] the residual stream as it enters a block
     "q",  # [T, H, D] after RoPE
     "k",  # [T, G, D] after RoPE
     "v",  # [T, G, D]
     "heads",  # [T, H, D] each head's output, before the output projection
-    "attn_out",  # [T, W]
-    "resid_mid",  # [T, W] the residual stream between attention and the MLP
+    "attn_out",  # [T, W] what attention adds to the residual stream, and so after any norm of its output
+    "resid_mid",  # [T, W] resid_pre + attn_out. The MLP reads this, unless the block is parallel
     "mlp_act",  # [T, MLP width] the input of the down projection
-    "mlp_out",  # [T, W]
-    "resid",  # [T, W] the residual stream as it leaves a block
+    "mlp_out",  # [T, W] what the MLP adds to the residual stream, and so after any norm of its output
+    "resid",  # [T, W] the residual stream as it leaves a block: resid_mid + mlp_out
 ]
 SITES: tuple[Site, ...] = get_args(Site)
 Scope = Literal["all", "decode"]

@@ -1,5 +1,6 @@
 """Modules that hold weights. They start empty, for a checkpoint to fill."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,22 +42,45 @@ class Linear(nn.Module):
 
 
 class Norm(nn.Module):
-    """RMSNorm, or LayerNorm in the families that have it."""
+    """RMSNorm, or LayerNorm in the families that have it.
 
-    def __init__(self, config: Config, size: int) -> None:
+    A `rounded` result has the weights' dtype, ready for a matrix product. Otherwise it stays float32.
+    """
+
+    def __init__(self, config: Config, size: int, rounded: bool = True) -> None:
         super().__init__()
         self.eps = config.norm_eps
+        self.offset = float(config.norm == "rms_plus_one")
+        self.rounded = rounded
         self.weight = _empty(size)
         self.bias = _empty(size) if config.norm == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.norm(x, self.weight, self.bias, self.eps)
+        return kernels.norm(x, self.weight, self.bias, self.eps, self.offset, self.rounded)
+
+    @property
+    def gain(self) -> Tensor:
+        """What the normalised vector is multiplied by, in float32."""
+        return self.weight.float() + self.offset
 
 
 class Embedding(nn.Module):
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, width: int, scaled: bool = False) -> None:
         super().__init__()
+        self.scaled = scaled
         self.weight = _empty(count, width)
 
     def forward(self, indices: Tensor) -> Tensor:
-        return self.weight[indices].float()
+        rows = self.weight[indices].float()
+        return rows * self.scale if self.scaled else rows
+
+    @property
+    def scale(self) -> float:
+        """What a row of the table is multiplied by. It is not folded in, since a tied unembedding goes without it."""
+        return _rounded_root(self.weight.shape[1], self.weight.dtype) if self.scaled else 1.0
+
+
+@cache
+def _rounded_root(width: int, dtype: torch.dtype) -> float:
+    """Gemma rounds its scale to the weights' dtype: in bfloat16, a width of 1,152 gives 34 and not 33.94."""
+    return float(torch.tensor(width**0.5, dtype=dtype, device="cpu"))

@@ -33,7 +33,6 @@ class SinkCache(Cache):
         if model.config.rope is None:
             raise MinillmError("attention sinks need rotary positions, and this model has learned ones")
         largest = _largest(model.config)
-        self.rope = model.config.rope
         self.n_sinks = whole_number("n_sinks", n_sinks)
         if not 0 <= self.n_sinks < largest - 1:
             raise MinillmError(f"there can be from 0 to {largest - 2:,} sinks, not {n_sinks}")
@@ -73,12 +72,16 @@ class SinkCache(Cache):
         raise MinillmError("a cache with sinks cannot be forked: it rewrites its slots")
 
     def _rotate_sinks(self) -> None:
-        layers = [self.pool.layer(layer)[0] for layer in range(self.pool.config.n_layers)]
-        slots, half = torch.from_numpy(self.slots[: self.n_sinks]), self.rope.size // 2
+        config = self.pool.config
+        layers = [self.pool.layer(layer)[0] for layer in range(config.n_layers)]
+        slots = torch.from_numpy(self.slots[: self.n_sinks])
         if self._sink_keys is None:
             self._sink_keys = torch.stack([keys[:, slots].float().cpu() for keys in layers])
         origin = torch.zeros(1, dtype=torch.int64, device="cpu")
-        cos, sin = self.rope.cos_sin(origin, 0, self.n_evicted)[0] / self.rope.amplitude
+        turns = {rope: rope.cos_sin(origin, 0, self.n_evicted) / rope.amplitude for rope in config.ropes if rope}
+        by_layer = torch.stack([turns[rope] for rope in map(config.rope_in, range(config.n_layers)) if rope])
+        cos, sin = by_layer.chunk(2, dim=2)  # each [layer, 1, 1, rotary size / 2]
+        half = cos.shape[-1]
         low, high, still = self._sink_keys.tensor_split([half, 2 * half], dim=-1)
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
         for keys, own in zip(layers, turned.to(layers[0]), strict=True):

@@ -34,11 +34,15 @@ class Attention(nn.Module):
         super().__init__()
         self.config = config
         self.layer = layer
-        self.qkv = Linear(config.width, (config.n_heads + 2 * config.n_kv_heads) * config.head_size, config.qkv_bias)
+        self.rope_number = config.ropes.index(config.rope_in(layer))
+        self.head_counts = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
+        self.qkv = Linear(config.width, sum(self.head_counts) * config.head_size, config.qkv_bias)
         self.out = Linear(config.n_heads * config.head_size, config.width, config.out_bias)
         if config.qk_norm:
-            self.q_norm = Norm(config, config.head_size)
-            self.k_norm = Norm(config, config.head_size)
+            q_heads, k_heads, _ = self.head_counts if config.qk_norm_across_heads else (1, 1, 1)
+            self.q_norm = Norm(config, q_heads * config.head_size, rounded=False)
+            self.k_norm = Norm(config, k_heads * config.head_size, rounded=False)
+        self.out_norm = Norm(config, config.width, rounded=False) if config.norm_after else None
 
     def forward(self, x: Tensor, forward_pass: ForwardPass) -> Tensor:
         layer = self.layer
@@ -46,24 +50,34 @@ class Attention(nn.Module):
         spec = self.config.attention[layer]
         heads, attention = attend(spec, q, keys, values, forward_pass.batch.layout, forward_pass.recorder.top_k)
         heads = forward_pass.hook("heads", layer, forward_pass.after_attention(layer, heads, attention))  # [T, H, D]
-        return forward_pass.hook("attn_out", layer, self.out(heads.flatten(1)))
+        out = self.out(heads.flatten(1))
+        return forward_pass.hook("attn_out", layer, self.out_norm(out) if self.out_norm else out)
 
     def project(self, x: Tensor, forward_pass: ForwardPass) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries [T, H, D], and the layer's cache [G, slot, D] with the new keys and values in it."""
         config, layer = self.config, self.layer
         qkv = self.qkv(x).view(x.shape[0], -1, config.head_size)  # [T, H + 2G, D]
+        if config.qkv_by_head:
+            qkv = torch.cat([qkv[:, 0::3], qkv[:, 1::3], qkv[:, 2::3]], dim=1)
         if config.qk_norm:
-            q, k, v = qkv.split([config.n_heads, config.n_kv_heads, config.n_kv_heads], dim=1)
-            qkv = torch.cat([self.q_norm(q.contiguous()), self.k_norm(k.contiguous()), v], dim=1)
+            q, k, v = qkv.split(self.head_counts, dim=1)
+            qkv = torch.cat([self._normed(q, self.q_norm), self._normed(k, self.k_norm), v], dim=1)
 
         keys, values = forward_pass.batch.pool.layer(layer)
-        _, _, cos_sin, slots = forward_pass.batch.inputs[x.device]
-        q = forward_pass.hook("q", layer, kernels.rotate_and_store(qkv, cos_sin, keys, values, slots))
+        _, _, slots, cos_sins = forward_pass.batch.inputs[x.device]
+        q = forward_pass.hook(
+            "q", layer, kernels.rotate_and_store(qkv, cos_sins[self.rope_number], keys, values, slots)
+        )
         if forward_pass.wants("k", layer):
             keys[:, slots] = forward_pass.hook("k", layer, keys[:, slots].transpose(0, 1)).transpose(0, 1)
         if forward_pass.wants("v", layer):
             values[:, slots] = forward_pass.hook("v", layer, values[:, slots].transpose(0, 1)).transpose(0, 1)
         return q, keys, values
+
+    def _normed(self, heads: Tensor, norm: Norm) -> Tensor:
+        heads = heads.contiguous()
+        normed: Tensor = norm(heads.flatten(1)).view_as(heads) if self.config.qk_norm_across_heads else norm(heads)
+        return normed
 
 
 class Mlp(nn.Module):
@@ -73,6 +87,7 @@ class Mlp(nn.Module):
         self.layer = layer
         self.up = Linear(config.width, config.mlp_width * (1 + config.gated_mlp), config.mlp_bias)  # gate rows first
         self.down = Linear(config.mlp_width, config.width, config.mlp_bias)
+        self.out_norm = Norm(config, config.width, rounded=False) if config.norm_after else None
 
     def forward(self, x: Tensor, forward_pass: ForwardPass) -> Tensor:
         config, up = self.config, self.up
@@ -81,7 +96,7 @@ class Mlp(nn.Module):
         else:
             active = kernels.activate(up(x), config.activation, config.gated_mlp).to(x.dtype)
         out: Tensor = self.down(forward_pass.hook("mlp_act", self.layer, active))
-        return out
+        return self.out_norm(out) if self.out_norm else out
 
 
 class Experts(nn.Module):
@@ -105,21 +120,26 @@ class Block(nn.Module):
     def __init__(self, config: Config, layer: int) -> None:
         super().__init__()
         self.layer = layer
-        self.attn_norm = Norm(config, config.width)
+        self.is_parallel = config.parallel
+        self.attn_norm = Norm(config, config.width) if config.norm_before else None
         self.attn = Attention(config, layer)
-        self.mlp_norm = Norm(config, config.width)
+        self.mlp_norm = Norm(config, config.width) if config.norm_before else None
         self.mlp = Experts(config, layer) if config.n_experts else Mlp(config, layer)
 
     def forward(self, x: Tensor, forward_pass: ForwardPass) -> Tensor:
         layer = self.layer
-        x = forward_pass.hook("resid_pre", layer, x.to(forward_pass.batch.pool.devices[layer]))
+        pool = forward_pass.batch.pool
+        x = forward_pass.hook("resid_pre", layer, x.to(pool.devices[layer]))
+        attn_in = _input(x, self.attn_norm, pool.dtype)
         if layer == forward_pass.stores_only_keys_in:
-            self.attn.project(self.attn_norm(x), forward_pass)
+            self.attn.project(attn_in, forward_pass)
             return x
-        x = forward_pass.hook("resid_mid", layer, x + self.attn(self.attn_norm(x), forward_pass))
+        mid = forward_pass.hook("resid_mid", layer, x + self.attn(attn_in, forward_pass))
+        mlp_in = x if self.is_parallel else mid
         if layer == forward_pass.keeps_only_outputs_in and forward_pass.n_outputs:
-            x = forward_pass.output_rows(x)
-        return x + forward_pass.hook("mlp_out", layer, self.mlp(self.mlp_norm(x), forward_pass))
+            mid, mlp_in = forward_pass.output_rows(mid), forward_pass.output_rows(mlp_in)
+        mlp_out = self.mlp(_input(mlp_in, self.mlp_norm, pool.dtype), forward_pass)
+        return mid + forward_pass.hook("mlp_out", layer, mlp_out)
 
 
 class Transformer(nn.Module):
@@ -131,7 +151,7 @@ class Transformer(nn.Module):
         self.source: Source | None = None
         self.generation_defaults: dict[str, Any] = {}  # the checkpoint's generation_config.json
 
-        self.token_embed = Embedding(config.vocab_size, config.width)
+        self.token_embed = Embedding(config.vocab_size, config.width, config.scaled_embeddings)
         self.position_embed = None if config.rope else Embedding(config.context_limit, config.width)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.final_norm = Norm(config, config.width)
@@ -191,15 +211,14 @@ class Transformer(nn.Module):
         return x if self.position_embed is None else x + self.position_embed(positions.to(self.device))
 
     def logits(self, x: Tensor) -> Tensor:
-        """Read a residual stream [T, W] as float32 logits [T, vocab], through the final norm and the unembedding."""
+        """Read a residual stream [T, W] as float32 logits [T, vocab], through the final norm, unembedding and cap."""
         if not finite.is_finite(logits := self.logits_unchecked(x)):
             raise finite.error_in_logits(self)
         return logits
 
     def logits_unchecked(self, x: Tensor) -> Tensor:
         x = self.final_norm(x.to(_device_of(self.final_norm)).contiguous())
-        logits: Tensor = self.unembed(x.to(_device_of(self.unembed)))
-        return logits
+        return kernels.soft_cap(self.unembed(x.to(_device_of(self.unembed))), self.config.logit_cap)
 
     def new_cache(self) -> Cache:
         """Return an empty cache, which spares later calls the tokens that earlier ones have read."""
@@ -272,6 +291,11 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.token_embed.weight.device
+
+
+def _input(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+    """Return the residual stream as attention or an MLP reads it."""
+    return norm(x) if norm else x.to(dtype)
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -94,7 +94,7 @@ class WatchResult:
     mass: dict[str, Tensor]  # span name: [row, layer, head]
     rows: dict[Head, Tensor]  # [row, key], 0 at the keys that a row cannot see
     contribution: dict[str | None, Tensor]  # span name, or None for all keys: [row, layer, head]
-    # With contribution[None], these add up to the logit. "mlp": [row, layer]; "embed", "bias", "hooks": [row].
+    # With contribution[None], these add up to the logit. "mlp": [row, layer]; "embed", "bias", "hooks", "cap": [row].
     other_contributions: dict[str, Tensor]
     focus: Tensor | None = None  # [layer, head, key]
 

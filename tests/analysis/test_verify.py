@@ -39,6 +39,19 @@ def test_a_rope_override_is_compared_past_the_original_length(folder, scaling):
     assert not failures(parity)
 
 
+def test_a_rope_override_of_a_text_tower(tmp_path):
+    folder = write_checkpoint(tmp_path, "gemma3", tokenizer=True)
+    assert not failures(verify(folder, device="cpu", rope_scaling="linear:5", length=70))
+
+
+def test_a_dropped_cap_is_caught(tmp_path, monkeypatch):
+    attention = minillm_kernels.attention
+    monkeypatch.setattr(minillm_kernels, "attention", lambda *arguments: attention(*arguments[:-1]))
+    assert ("logits", 48) in failures(
+        verify(write_checkpoint(tmp_path, "gemma2", tokenizer=True), "float32", "cpu", length=70)
+    )
+
+
 @pytest.mark.parametrize("length", [56, 100])
 def test_prompts_near_the_longrope_boundary(tmp_path, length):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}

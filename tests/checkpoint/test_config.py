@@ -210,3 +210,40 @@ def test_generation_defaults_come_from_one_file(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "2"}')
     with pytest.raises(MinillmError, match="eos_token_id must be"):
         read_generation_defaults(tmp_path)
+
+
+GEMMA3 = {"model_type": "gemma3_text", **SIZES, "num_hidden_layers": 7, "sliding_window": 9}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        GEMMA3 | {"rope_theta": 7e5, "rope_local_base_freq": 300, "rope_scaling": LINEAR, "sliding_window_pattern": 3},
+        {"model_type": "gemma3", "text_config": GEMMA3 | {"rope_scaling": LINEAR}},
+        {"model_type": "gpt_neox", **SIZES, "rotary_pct": 0.5, "rotary_emb_base": 300},
+    ],
+    ids=lambda old: old["model_type"],
+)
+def test_both_spellings_of_a_familys_own_rope_keys(old):
+    new = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_dict()
+    assert parse_config(old) == parse_config(new) == parse_config(config_as_json(parse_config(old)))
+
+
+def test_gemma3s_length_counts_its_own_stretch():
+    stretched = GEMMA3 | {"rope_scaling": LINEAR}
+    assert parse_config(stretched).context_limit == 131_072
+    assert (
+        parse_config(stretched, "linear:16").context_limit == parse_config(GEMMA3, "linear:2").context_limit == 262_144
+    )
+
+
+def test_windowed_layers_take_no_rope_that_depends_on_the_length():
+    with pytest.raises(MinillmError, match="may not depend on the length"):
+        parse_config(GEMMA3 | {"rope_parameters": {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}})
+
+
+def test_a_text_tower_ends_on_the_tokens_of_the_whole_model(tmp_path):
+    values = {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": {"bos_token_id": 2, "eos_token_id": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    assert read_generation_defaults(tmp_path) == {"bos_token_id": 2, "eos_token_id": [1, 106]}

@@ -13,7 +13,7 @@ from minillm import MinillmError, load_model, save
 from minillm.analysis.verify import verify
 from minillm.checkpoint import fingerprint
 from minillm.checkpoint.config import parse_config, read_config
-from minillm.checkpoint.families import FAMILIES
+from minillm.checkpoint.families import FAMILIES, TEXT_TOWERS
 from tests import tiny
 from tests.checkpoint.test_config import LLAMA, TRAINED
 from tests.tiny import edit_config, edit_weights, random_ids, reference_model, write_checkpoint
@@ -40,6 +40,12 @@ def assert_as_in_transformers(folder):
         ("llama", {"attn_logit_softcapping": 1.0}, "attn_logit_softcapping"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("gpt2", {"rope_theta": 9}, "rope_theta"),
+        ("gpt_neox", {"rope_theta": 9, "rope_parameters": None}, "rope_theta"),
+        ("gpt_neox", {"partial_rotary_factor": 1.0, "rope_parameters": None}, "partial_rotary_factor"),
+        ("gemma3_text", {"attn_logit_softcapping": 1.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}, "factor"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 9.0}}, "rope_theta"),
+        ("olmo2", {"clip_qkv": 0.1}, "clip_qkv"),
     ],
 )
 def test_what_transformers_ignores_gets_a_notice(family, changes, ignored, tmp_path, caplog):
@@ -74,6 +80,14 @@ def test_what_transformers_uses_and_we_lack_is_refused(change):
         parse_config(LLAMA | change)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma3"])
+def test_bidirectional_gemma_is_refused(family):
+    values = LLAMA | {"model_type": TEXT_TOWERS.get(family, family)}
+    values |= {"use_bidirectional_attention": True}
+    with pytest.raises(MinillmError, match="use_bidirectional_attention: true is not supported"):
+        parse_config({"model_type": family, "text_config": values} if family == "gemma3" else values)
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_what_transformers_saves_gets_no_notice(family, tmp_path, caplog):
     read_config(write_checkpoint(tmp_path, family))
@@ -86,19 +100,22 @@ def test_a_family_names_every_key_that_transformers_reads(name, monkeypatch):
     family = FAMILIES[name]
     monkeypatch.setitem(FAMILIES, name, replace(family, ignores_other_keys=False))
     source = inspect.getsource(inspect.getmodule(getattr(transformers, family.architecture)))
+    source = source.partition("class Gemma3MultiModalProjector")[0]
     values = transformers.AutoConfig.for_model(name).to_dict()
     read = set(re.findall(r'(?:config\.|attr\((?:self\.)?config, ")(\w+)', source)) - family.read_keys
-    parse_config(values | dict.fromkeys(read - {*values, *family.only_values}, 1))
+    given = {key for key, value in values.items() if value is not None}
+    unused = {"attn_logit_softcapping"} if name == "gemma3_text" else set()  # It is stored, and never applied.
+    parse_config(values | dict.fromkeys(read - {*given, *family.only_values, *unused}, 1))
 
 
 def test_every_family_has_a_tiny_model_for_the_parity_tests():
     """No key says that Gemma 1 scales its embeddings. Only a comparison with transformers shows such a thing."""
-    assert set(FAMILIES) <= set(tiny.FAMILIES)
+    assert {*FAMILIES, *TEXT_TOWERS} == set(tiny.FAMILIES)
 
 
 def test_a_new_family_refuses_keys_that_it_does_not_name(monkeypatch):
     llama = FAMILIES["llama"]
-    new = type(llama)(architecture="GraniteForCausalLM", keys=llama.keys, defaults=llama.defaults)
+    new = type(llama)(architecture="GraniteForCausalLM", design=llama.design, keys=llama.keys, defaults=llama.defaults)
     monkeypatch.setitem(FAMILIES, "granite", new)
     with pytest.raises(MinillmError, match="_multiplier' may change the computation"):
         parse_config(transformers.AutoConfig.for_model("granite").to_dict())

@@ -26,6 +26,8 @@ def test_the_family_layout_is_written(family, original, tmp_path):
     model, tokenizer = load(original(family), device="cpu")
     save(model, tmp_path)
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path, original(family)))
+    if family == "gemma3":  # Its text tower is saved as a model of its own.
+        source = {name.removeprefix("language_model."): x for name, x in source.items() if "language_model" in name}
     torch.testing.assert_close(saved, source, atol=0, rtol=0)
     assert_reopens(model, tmp_path)
     again, its_tokenizer = load(tmp_path, device="cpu")
@@ -78,6 +80,17 @@ def test_a_rope_override_is_what_the_config_would_give_and_is_saved(scaling, tmp
     assert_reopens(model, tmp_path / "saved")
     edit_config(source, rope_parameters=scaling | {"rope_theta": 500})
     torch.testing.assert_close(model(IDS), reference_model(source)(IDS).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scaling", ["linear:3", "dynamic:2", "yarn:2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma3", "gpt_neox"])
+def test_a_rope_override_is_saved_in_the_familys_own_spelling(family, scaling, tmp_path):
+    source = write_checkpoint(tmp_path / "source", family, max_position_embeddings=30)
+    model, plain = load_model(source, device="cpu", rope_scaling=scaling), load_model(source, device="cpu")
+    assert model.config.attention == plain.config.attention
+    assert (model(IDS[:, :30]) - plain(IDS[:, :30])).abs().max() > 0.1 or (family, scaling) == ("gpt_neox", "dynamic:2")
+    save(model, tmp_path / "saved")
+    assert_reopens(model, tmp_path / "saved")
 
 
 def test_what_the_family_cannot_say_is_refused(original, tmp_path):

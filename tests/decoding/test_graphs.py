@@ -55,7 +55,10 @@ def test_replayed_steps_give_the_same(family, tmp_path, with_graphs):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run real CUDA graphs")
-@pytest.mark.parametrize(("family", "one_layer"), [("llama", {"num_hidden_layers": 1}), ("gpt2", {"n_layer": 1})])
+@pytest.mark.parametrize(
+    ("family", "one_layer"),
+    [("llama", {"num_hidden_layers": 1}), ("gpt2", {"n_layer": 1}), ("gemma2", {"num_hidden_layers": 1})],
+)
 def test_a_padded_step_gives_the_same_on_the_triton_kernels(family, one_layer, tmp_path, with_graphs, monkeypatch):
     cuda = pytest.importorskip("minillm_kernels.cuda")
     monkeypatch.setattr(minillm_kernels, "_kernels", lambda device: cuda)

@@ -25,6 +25,8 @@ FACTORS = {"short_factor": [1 + i / 4 for i in range(8)], "long_factor": [2.0 + 
 MODELS = {
     "plain": ("llama", {}),
     "gpt2": ("gpt2", {}),
+    "gemma3": ("gemma3_text", {"sliding_window": 64}),
+    "gpt_neox": ("gpt_neox", {}),
     "dynamic": (
         "llama",
         {"rope_parameters": {"rope_type": "dynamic", "factor": 16.0}, "max_position_embeddings": TRAINED},

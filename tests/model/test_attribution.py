@@ -15,6 +15,9 @@ CASES = {
     "qwen3": ("qwen3", {}),
     "mixtral": ("mixtral", {}),
     "gpt2": ("gpt2", {}),
+    "gemma2 with biases": ("gemma2", {"attention_bias": True, "sliding_window": 8}),
+    "gpt_neox": ("gpt_neox", {}),
+    "olmo2": ("olmo2", {}),
 }
 every_choice = pytest.mark.parametrize("choice", [True, 0, 41])
 
@@ -28,7 +31,8 @@ def models(request, tmp_path_factory):
 
 def total(seen):
     others = seen.other_contributions
-    return seen.contribution[None].sum((-2, -1)) + others["mlp"].sum(-1) + others["embed"] + others["bias"]
+    written = seen.contribution[None].sum((-2, -1)) + others["mlp"].sum(-1) + others["embed"]
+    return written + others["bias"] + others["cap"]
 
 
 def logits_of(reference, prompt, reply, choice):
@@ -83,6 +87,7 @@ def test_each_prompt_of_a_batch_has_its_own_token(models):
             assert_same_logits(total(result.attention), logits_of(reference, prompt, result.tokens, choice))
 
 
+@pytest.mark.parametrize("models", ["llama with biases", "qwen3", "mixtral", "gpt2"], indirect=True)
 def test_a_head_contributes_what_it_wrote_through_the_final_norm(models):
     model, reference = models
     is_gpt2 = reference.config.model_type == "gpt2"
@@ -132,7 +137,10 @@ def test_a_token_that_does_not_exist(token, tiny):
 
 
 @pytest.mark.parametrize("site", SITES)
-def test_the_parts_add_up_under_a_hook_at_any_site(tiny, site):
+def test_the_parts_add_up_under_a_hook_at_any_site(models, site):
+    model = models[0]
+    if site == "mlp_act" and model.config.n_experts:
+        pytest.skip("experts have no such site")
     hook = Hook(site, lambda x, where: x + 0.5)
-    seen = minillm.observe(tiny, PROMPT, Watch(contribution=41), hooks=hook)
-    assert_same_logits(total(seen) + seen.other_contributions["hooks"], tiny([PROMPT], hooks=hook)[0, :, 41])
+    seen = minillm.observe(model, PROMPT, Watch(contribution=41), hooks=hook)
+    assert_same_logits(total(seen) + seen.other_contributions["hooks"], model([PROMPT], hooks=hook)[0, :, 41])

@@ -66,9 +66,10 @@ def dense_logits(folder, prompt, reply):
         if documents.mode in ("isolate", "parallel"):
             visible[span, start : span.start] = 0
 
-    def attention(module, q, k, v, mask, scaling, **_):
+    def attention(module, q, k, v, mask, scaling, softcap=None, **_):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        rows = (q @ k.mT * scaling + visible.log()).softmax(-1)
+        scores = q @ k.mT * scaling
+        rows = ((softcap * (scores / softcap).tanh() if softcap else scores) + visible.log()).softmax(-1)
         if documents.shares and module.layer_idx >= module.config.num_hidden_layers / 2:
             rows[:, :, len(prompt) - 1 :] = rescaled(rows[:, :, len(prompt) - 1 :], spans, documents.shares)
         return (rows @ v).transpose(1, 2), None

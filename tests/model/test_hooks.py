@@ -60,11 +60,12 @@ def test_each_mode_equals_dense_attention_in_every_family(tmp_path, family):
     model, reference = minillm.load_model(folder), reference_model(folder)
     means = torch.randn(2, model.config.n_heads, model.config.head_size)
 
-    def attention(module, q, k, v, mask, **_):
+    def attention(module, q, k, v, mask, scaling, softcap=None, sliding_window=None, **_):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        visible, scores = torch.ones(40, 40).tril().triu(1 - (sliding_window or 40)), q @ k.mT * scaling
+        out = ((softcap * (scores / softcap).tanh() if softcap else scores) + visible.log()).softmax(-1) @ v
         if module.layer_idx == 0:
-            even = v[0, 1].cumsum(0) / torch.arange(1, 41)[:, None]
+            even = visible @ v[0, 1] / visible.sum(-1, keepdim=True)
             out[0, 1] = {"uniform": even, "zero": 0, "mean": means[0, 1]}[mode]
         return out.transpose(1, 2), None
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from minillm import Sampling, Watch, generate, generate_many, load_model, observe
+from minillm.checkpoint import fingerprint, weights_fingerprint
 from minillm.hooks import Hook
 from tests.tiny import random_ids, reference_model, reference_reply, write_checkpoint
 
@@ -45,6 +46,36 @@ CASES = {
     "gpt2": ("gpt2", {}),
     "gpt2 scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 56}),
     "gpt2 unscaled, ReLU": ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
+    "gemma2": ("gemma2", {"sliding_window": WINDOW}),
+    "gemma2 with heads of 256": ("gemma2", {"sliding_window": WINDOW, "head_dim": 256, "query_pre_attn_scalar": 200}),
+    "gemma2 with biases, untied, no caps": (
+        "gemma2",
+        {"attention_bias": True, "tie_word_embeddings": False, "layer_types": ["full_attention", "sliding_attention"]}
+        | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    ),
+    "gemma3": ("gemma3_text", {"sliding_window": WINDOW, "num_hidden_layers": 4, "sliding_window_pattern": 3}),
+    "gemma3 with a cap that it ignores": ("gemma3_text", {"attn_logit_softcapping": 1.0, "rope_scaling": None}),
+    "gemma3 with windows only": ("gemma3_text", {"sliding_window": WINDOW, "sliding_window_pattern": 6}),
+    "gemma3 with yarn and linear": (
+        "gemma3_text",
+        {"sliding_window": WINDOW, "rope_scaling": None}
+        | {
+            "rope_parameters": {
+                "full_attention": yarn(truncate=False)["rope_parameters"],
+                "sliding_attention": {"rope_type": "linear", "factor": 3.0},
+            }
+        },
+    ),
+    "gemma3 dynamic": (
+        "gemma3_text",
+        {"max_position_embeddings": TRAINED, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    ),
+    "gemma3 text tower": ("gemma3", {"sliding_window": WINDOW, "final_logit_softcapping": 2.0}),
+    "gpt_neox": ("gpt_neox", {}),
+    "gpt_neox sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    "gpt_neox with yarn": ("gpt_neox", yarn() | {"hidden_act": "gelu_fast", "tie_word_embeddings": True}),
+    "olmo2": ("olmo2", {}),
+    "olmo2 with biases": ("olmo2", {"attention_bias": True, "num_key_value_heads": 6}),
     "linear": ("llama", rope("linear", TRAINED, factor=4.0)),
     "dynamic": ("llama", rope("dynamic", TRAINED, factor=4.0)),
     "llama3": (
@@ -57,6 +88,7 @@ CASES = {
     "longrope": ("phi3", longrope()),
     "longrope partial": ("phi3", longrope(0.5)),
 }
+OF_OTHER_BLOCKS = ["gemma2", "gemma3 dynamic", "gpt_neox", "olmo2"]
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +152,7 @@ def test_cached_decoding(case, length, folder_of, expected_reply):
         assert_same_attention(out.attention, attention)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "mixtral", "gpt2", "dynamic", "longrope"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "mixtral", "gpt2", "dynamic", "longrope", *OF_OTHER_BLOCKS])
 def test_drafts_that_hold_and_drafts_that_fail(case, folder_of, expected_reply, monkeypatch):
     """A random model seldom repeats its prompt, so the guesses are planted: the true reply with one wrong token."""
     model, ids = load_model(folder_of(case), device="cpu"), random_ids(TRAINED - 9)
@@ -150,7 +182,9 @@ def test_drafts_that_hold_and_drafts_that_fail(case, folder_of, expected_reply, 
 
 
 @pytest.mark.parametrize("drafts", [False, True])
-@pytest.mark.parametrize("case", ["llama", "qwen2 upper window", "mixtral", "gpt2", "yarn", "dynamic", "longrope"])
+@pytest.mark.parametrize(
+    "case", ["llama", "qwen2 upper window", "mixtral", "gpt2", "yarn", "dynamic", "longrope", *OF_OTHER_BLOCKS]
+)
 def test_shared_prefixes_on_both_sides_of_the_trained_length(case, drafts, folder_of, expected_reply):
     trunk = random_ids(50)
     lengths = (TRAINED + 9, 10, TRAINED - 1, TRAINED, TRAINED + 1, TRAINED + 9, TRAINED + 20)
@@ -170,6 +204,33 @@ def test_each_scaling_matters_to_these_models(case, folder_of):
     unscaled = {"rope_type": "linear", "factor": 1, "original_max_position_embeddings": 70}
     plain = load_model(folder_of(case), device="cpu", rope_scaling=unscaled)
     assert (plain(ids) - load_model(folder_of(case), device="cpu")(ids)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma2", {"query_pre_attn_scalar": 16}),
+        ("gemma2", {"sliding_window": 99}),
+        ("gemma3_text", {"rope_local_base_freq": 500.0}),
+        ("gemma3_text", {"rope_scaling": None}),
+        ("gpt_neox", {"use_parallel_residual": False}),
+    ],
+)
+def test_each_setting_matters_to_these_models_and_to_their_digests(family, change, tmp_path):
+    usual = load_model(write_checkpoint(tmp_path / "usual", family), device="cpu")
+    changed = load_model(write_checkpoint(tmp_path / "changed", family, **change), device="cpu")
+    assert (usual([random_ids(70)]) - changed([random_ids(70)])).abs().max() > 0.1
+    assert weights_fingerprint(usual) == weights_fingerprint(changed)
+    assert fingerprint(usual) != fingerprint(changed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gemma_rounds_the_scale_of_its_embeddings(dtype, folder_of):
+    ids, folder = torch.tensor(random_ids(9)), folder_of("gemma2")
+    expected = reference_model(folder, dtype).get_input_embeddings()(ids)
+    assert torch.equal(load_model(folder, dtype, "cpu").token_embed(ids).to(dtype), expected)
 
 
 @pytest.mark.parametrize("case", ["linear", "dynamic", "llama3", "yarn"])
