@@ -29,8 +29,9 @@ FACTORS = {"short_factor": [1, 1, 2, 3], "long_factor": [2, 3, 4, 5]}
 
 @pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"gpt2"}))
 def test_missing_keys_take_the_defaults_of_transformers(family):
-    theirs = transformers.AutoConfig.for_model(family, **SIZES)
-    assert parse_config({"model_type": family, **SIZES}) == parse_config(theirs.to_dict())
+    sizes = SIZES | {"hidden_size": 512, "num_hidden_layers": 7}
+    theirs = transformers.AutoConfig.for_model(family, **sizes)
+    assert parse_config({"model_type": family, **sizes}) == parse_config(theirs.to_dict())
 
 
 def test_gpt2_defaults_are_those_of_transformers():
