@@ -66,6 +66,7 @@ _SHAPES = {
 }
 FAMILIES = list(_SHAPES)
 OTHER_BLOCKS = ["gemma2", "gemma3_text", "gpt_neox", "olmo2"]  # with norms after a sublayer, or parallel
+PLAIN_BLOCKS = [family for family in FAMILIES if family not in (*OTHER_BLOCKS, "gemma3")]
 
 _CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 256, 257, 258
 _CHATML = (

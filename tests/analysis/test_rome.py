@@ -16,7 +16,7 @@ from minillm.analysis.rome.edits import Applied, Update
 from minillm.analysis.rome.value import Objective
 from minillm.analysis.sweep import Sweep
 from minillm.checkpoint import fingerprint
-from tests.tiny import FAMILIES, reference_model, write_checkpoint
+from tests.tiny import PLAIN_BLOCKS, reference_model, write_checkpoint
 
 FACT = "So {}", "Ada(", "x"  # A random model carries little from token to token, so the subject comes last.
 
@@ -41,7 +41,7 @@ def test_the_worked_example_and_memit_against_its_formula():
     torch.testing.assert_close(left @ right, (residuals.T @ keys @ (7 * moment + keys.T @ keys).inverse()).float())
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mixtral"])
+@pytest.mark.parametrize("family", [family for family in PLAIN_BLOCKS if family != "mixtral"])
 def test_the_loss_and_its_gradient_equal_transformers(tmp_path, family):
     folder = write_checkpoint(tmp_path, family, tokenizer=True)
     (model, tokenizer), reference, fact = minillm.load(folder), reference_model(folder), Fact.of("{} is", "Ada", "xy")

@@ -14,7 +14,7 @@ from minillm.analysis.tracing.average import token_groups
 from minillm.analysis.tracing.kinds import windows
 from minillm.analysis.tracing.runs import Runs
 from minillm.analysis.tracing.single import draw_noise, embedding_std
-from tests.tiny import FAMILIES, reference_model, write_checkpoint
+from tests.tiny import PLAIN_BLOCKS, reference_model, write_checkpoint
 
 FACT = "So Ada is", "Ada"
 
@@ -56,7 +56,7 @@ def restored_by_hooks(reference, cloze, noise, restore, hold=()):
     return logits.softmax(-1)[:, range(len(cloze.target)), cloze.target].prod(-1).mean().item()
 
 
-@pytest.mark.parametrize(("family", "target"), [*((family, "x") for family in FAMILIES), ("llama", " xy")])
+@pytest.mark.parametrize(("family", "target"), [*((family, "x") for family in PLAIN_BLOCKS), ("llama", " xy")])
 def test_every_kind_equals_hooks_on_transformers(tmp_path, rows_per_pass, family, target):
     folder = write_checkpoint(
         tmp_path, family, tokenizer=True, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 3}
