@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from minillm.analysis.answers import normalised
+from minillm.analysis.answers import is_usable
 from minillm.analysis.records import FileRecord, FromFile, Layout, Reader
 from minillm.errors import MinillmError
 
@@ -31,8 +31,8 @@ class Question(NamedTuple):
 
     @property
     def can_be_scored(self) -> bool:
-        """False if every answer normalises to nothing, as "*" does, since any reply would then match."""
-        return any(map(normalised, self.answers))
+        """False if no answer has a word or a number, as "*" has none."""
+        return any(map(is_usable, self.answers))
 
 
 def read_questions(path: str | Path, limit: int | None = None, distractors: bool = True) -> FromFile[Question]:

@@ -19,6 +19,12 @@ UNIT = rf"(?V1:{_CHARACTER}|{_SPACED}[{_SPACED}\p{{M}}]*)"
 _UNIT = regex.compile(UNIT)
 _RUN_OR_UNIT = regex.compile(rf"((?:(?=[{_ALPHABETIC}]){_CHARACTER}){{2,}})|({UNIT})")
 _INSIDE_A_UNIT = regex.compile(rf"(?V1)(?=\p{{M}})|(?<={_LEADING_VOWEL})|(?<={_SPACED}\p{{M}}*)(?={_SPACED})")
+_SENTENCE_END = regex.compile(
+    r"(?<!\b\p{Lu}\p{Ll}?|\bMrs)[.!?][\p{Pf}\"')]*\s+(?![\s\p{Ll}])"  # not that of "J. Smith" or "Dr. Grey"
+    r"|(?![.!?])\p{Sentence_Terminal}|[།\n]"
+    # Thai and Lao end a sentence with a space, but have those within one too. So a long stretch is taken for one.
+    r"|[\p{Thai}\p{Lao}][^\n\p{Sentence_Terminal}]{120,400}? (?=[\p{Thai}\p{Lao}])"
+)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 
 _FUNCTION_WORDS = """
@@ -49,6 +55,18 @@ def words(text: str) -> list[str]:
     return found
 
 
+def sentences(text: str) -> list[str]:
+    """Split a text after each sentence and each line, and drop the parts that are blank."""
+    cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(text)), len(text)]
+    return [part for start, stop in pairwise(cuts) if (part := text[start:stop].strip())]
+
+
+def boundary_before(text: str, offset: int, reach: int = 40) -> int:
+    """The last offset up to this one that cuts no word and no letter from its marks, if one is within reach."""
+    offsets = range(offset, max(offset - reach, 0), -1)
+    return next((each for each in offsets if not _INSIDE_A_UNIT.match(text, each)), offset)
+
+
 def distinctive_words(answer: str, question: str) -> list[str]:
     """The words that a reply cannot get from the question or from grammar; all of them if there are none."""
     given = FUNCTION_WORDS.union(words(question))
@@ -58,7 +76,8 @@ def distinctive_words(answer: str, question: str) -> list[str]:
 def recall(wanted: list[str], reply: str) -> float:
     """ROUGE-1 recall from 0 to 100, without stemming."""
     # A Thai word of one character is among the reply's units, and not among its pairs.
-    said: Counter[str] = Counter(words(reply)) | Counter(_UNIT.findall(folded(reply)))
+    units: list[str] = _UNIT.findall(folded(reply))
+    said = Counter(words(reply)) | Counter(units)
     return 100 * (Counter(wanted) & said).total() / len(wanted)
 
 

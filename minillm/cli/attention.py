@@ -86,22 +86,28 @@ def _print_check(explanation: "Explanation") -> None:
         for name, *values in zip(check.metrics._fields, check.metrics, check.baseline, strict=True)
     ]
     print_table(["", "found", "under uniform attention"], rows)
-    print(f"\nBy the published heuristic, which is no measure of truth: {explanation.label(check)}.")
+    if check.log_prob is not None:
+        print(f"\nThe answer's log-probability is {check.log_prob:.3g} a token.")
+    label = explanation.label(check)
+    published = explanation.published_label(check.metrics)
+    reason = f', since uniform attention would be "{published}" too' * (label != published)
+    print(f"By the published heuristic, which is no measure of truth: {label}{reason}.")
 
 
 def _print_aurocs(explanation: "Explanation") -> None:
     counts = explanation.summary()
     areas = explanation.aurocs
     print(
-        f"{counts['n_right']} of {len(explanation.scored)} answers were right. Left out: {counts['n_too_long']} too "
-        f"long, and {counts['n_unscored']} with no usable answer or an empty reply.\n"
+        f"{counts['n_right']} of {len(explanation.scored)} answers were right ({counts['n_substring']} by the papers' "
+        f"substring score).\nLeft out: {counts['n_too_long']} too long, and {counts['n_unscored']} with no usable "
+        "answer or an empty reply.\n"
     )
-    names = [name for name in areas if not name.startswith("baseline")]
-    rows = [
-        [name.replace("_", " "), *(with_interval(areas[x], ".2f") for x in (name, f"baseline_{name}"))]
-        for name in names
-    ]
-    if rows:
+    if areas:
+        rows = [
+            [name.replace("_", " "), *(with_interval(areas[x], ".2f") for x in (name, f"baseline_{name}"))]
+            for name in explanation.checks[0].metrics._fields
+        ]
+        rows.append(["log-probability", with_interval(areas["log_prob"], ".2f"), ""])
         print_table(["AUROC", "found", "under uniform attention"], rows)
     else:
         print("An AUROC needs both right and wrong answers.")

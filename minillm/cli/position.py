@@ -57,7 +57,11 @@ def _print_study(study: "Study") -> None:
         ]
         for method in study.replies
     ]
-    print_table(["", *map(str, study.positions), "gap", "change" * (len(rows) > 1)], rows)
+    header = ["", *map(str, study.positions), "gap", "change" * (len(rows) > 1)]
+    if study.has_measure("substring"):
+        published = study.table("plain", "substring").mean(0)
+        rows.append(["plain, by the papers' substring score", *(f"{x:.0f}" for x in published), "", ""])
+    print_table(header, rows)
     print(f"\nEnds less middle: {with_interval(study.dip(), '+.0f')}. Verdict: {study.verdict()}.")
     for name in study.baselines:
         print(f"{name.capitalize()}: {with_interval(study.baseline(name), '.0f')}.")

@@ -6,9 +6,8 @@ import torch
 import minillm
 from minillm import Conversation, MinillmError, Sampling
 from minillm.analysis import rollout
-from minillm.analysis.answers import holds_answer
-from minillm.analysis.questions import Question
-from minillm.analysis.rollout.explaining import WHY, metrics_of
+from minillm.analysis.questions import Document, Question
+from minillm.analysis.rollout.explaining import WHY, Metrics, metrics_of
 from minillm.analysis.statistics import auroc
 from tests.analysis.test_rollout import attentions, dense
 from tests.tiny import write_checkpoint
@@ -43,18 +42,11 @@ def test_auroc_counts_ties_as_half():
     assert auroc(range(200), [i % 2 for i in range(200)]) == pytest.approx((0.505, 0.425, 0.585), abs=0.01)
 
 
-def test_questions_that_cannot_count_are_reported(talker, command, tmp_path):
-    model, tokenizer = minillm.load(talker)
-    texts = [f"Number {i}?" for i in range(8)]
-    replies = [
-        check.answer for check in rollout.explain_questions(model, tokenizer, [Question(x, []) for x in texts]).checks
-    ]
-    records = [
-        {"question": text, "answer": reply if i % 2 else "never"}
-        for i, (text, reply) in enumerate(zip(texts, replies, strict=True))
-    ]
+def test_questions_that_cannot_count_are_reported(talker, command, tmp_path, monkeypatch):
+    records = [{"question": f"Number {i}?", "answer": "Ada" if i % 2 else "never"} for i in range(8)]
     records += [{"question": "long " * 500, "answer": "x"}, {"question": "Star?", "answers": ["*"]}]
     (tmp_path / "questions.json").write_text(json.dumps(records))
+    reply_with(monkeypatch, minillm.load_tokenizer(talker), ["It is Ada."] * 9)
     assert command("explain", "--model", talker, "--questions", "questions.json", "--out", "out") == 0
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert [summary[f"n_{key}"] for key in ("questions", "too_long", "unscored", "right")] == [10, 1, 1, 4]
@@ -63,11 +55,65 @@ def test_questions_that_cannot_count_are_reported(talker, command, tmp_path):
     assert json.loads((tmp_path / "one/summary.json").read_text())["kl"] > 0
 
 
-def test_answers_match_as_published_or_as_whole_words():
-    assert holds_answer("It's The  Beatles!", ["beatles", "*"])
-    assert not holds_answer("anything", ["*", "the"])
-    assert holds_answer("not so", ["no"])
-    assert not holds_answer("not so", ["no"], whole_words=True)
+def reply_with(monkeypatch, tokenizer, texts):
+    """Make the model reply with these texts, one for each prompt. Later ones get a lower log-probability."""
+    replies = [tokenizer.encode(text) for text in texts]
+    found = [minillm.Generation(ids, None, "max_tokens", -i * torch.ones(len(ids))) for i, ids in enumerate(replies)]
+    monkeypatch.setattr(
+        "minillm.analysis.sweep.generate_each", lambda _, prompts, **__: enumerate(found[: len(prompts)])
+    )
+
+
+def test_replies_are_judged_and_their_log_probability_is_a_rival_metric(talker, monkeypatch):
+    model, tokenizer = minillm.load(talker)
+    passage = Document("The mill is very old. Orrin built it in May.")
+    questions = [Question("Who?", ["Orrin"], [passage]), Question("A or B?", ["B"]), Question("So?", ["no"])]
+    reply_with(monkeypatch, tokenizer, ["Orrin built it in May.", "B", "I do not know", "Bob", passage.text])
+    found = rollout.explain_questions(model, tokenizer, [*questions, questions[1], questions[0]])
+    assert [check.is_right for check in found.checks] == [True, True, False, False, False]
+    assert (found.summary()["n_right"], found.summary()["n_substring"]) == (2, 5)
+    assert found.aurocs["log_prob"].mean == 1
+
+
+def test_random_weights_do_no_better_than_guessing_a_letter(talker):
+    questions = [Question(f"Question {i}: A or B or C or D?", [letter]) for i, letter in enumerate("ABCDABCD")]
+    summary = rollout.explain_questions(*minillm.load(talker), questions).summary()
+    assert summary["n_unscored"] == 0
+    assert summary["n_right"] <= 2  # what guessing would get
+
+
+def test_the_log_probability_is_that_of_the_answers_tokens(talker):
+    model, tokenizer = minillm.load(talker)
+    ids = tokenizer.chat([{"role": "user", "content": "Who?"}]).ids
+    reply = minillm.generate(model, ids, max_tokens=5, sampling=Sampling.greedy()).tokens
+    expected = float(minillm.score(model, ids, reply).log_probs.mean())
+    found = rollout.explain(model, tokenizer, "Who?", max_tokens=5).summary()["log_prob"]
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_uniform_attention_earns_no_label(talker):
+    model, tokenizer = minillm.load(talker)
+    with torch.no_grad():
+        for layer in model.layers:
+            layer.attn.qkv.weight[: model.config.n_heads * model.config.head_size] = 0
+    found = rollout.explain(model, tokenizer, "Who was it that built the old mill?", max_tokens=4)
+    (check,) = found.checks
+    assert check.metrics == pytest.approx(check.baseline, rel=1e-2)
+    assert (found.published_label(check.metrics), found.label(check)) == ("consistent", "inconclusive")
+    assert found.label(check._replace(baseline=Metrics(0.01, 0.5, 1))) == "consistent"
+    assert found.label(check._replace(metrics=Metrics(2, 0.5, 1))) == "suspect"
+    assert found.label(check._replace(metrics=Metrics(2, 0.5, 1), baseline=Metrics(3, 0.1, 1))) == "inconclusive"
+
+
+def test_what_is_too_long_is_refused_with_its_length_and_the_limit(talker):
+    model, tokenizer = minillm.load(talker)
+    limit = f"context holds {model.config.context_limit:,} tokens"
+    with pytest.raises(MinillmError, match=rf"takes 2,\d+ tokens and two replies of `max_tokens` 96, .*{limit}"):
+        rollout.explain(model, tokenizer, "long " * 500)
+    with pytest.raises(MinillmError, match=f"has 500,000 characters, .*{limit}"):
+        rollout.explain(model, tokenizer, "long " * 100_000)
+    with pytest.raises(MinillmError, match="the right answer has 27 tokens, and `max_tokens` is 8"):
+        rollout.explain_questions(model, tokenizer, [Question("ที่ไหน", ["เชียงใหม่"])], max_tokens=8)
 
 
 @pytest.mark.hub
@@ -86,7 +132,7 @@ def test_a_next_turn_that_a_base_model_invents_takes_no_part(tmp_path, monkeypat
     model, tokenizer = minillm.load(tmp_path)
 
     def metrics(text, finish):
-        reply = minillm.Generation(tokenizer.encode(text), None, finish, None)
+        reply = minillm.Generation(tokenizer.encode(text), None, finish, torch.zeros(len(text)))
         monkeypatch.setattr("minillm.analysis.sweep.generate_each", lambda *_, **__: [(0, reply)])
         return rollout.explain(model, tokenizer, "Who?").checks[0].metrics
 

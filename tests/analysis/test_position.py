@@ -12,6 +12,8 @@ from minillm.analysis import position
 from minillm.analysis.answers import holds_answer
 from minillm.analysis.options.position import StudyOptions
 from minillm.analysis.position import METHODS, TASKS
+from minillm.analysis.position.methods import Experiment
+from minillm.analysis.position.probes import next_word_accuracy
 from minillm.analysis.position.prompts import write
 from minillm.analysis.position.relevance import calibrate
 from minillm.analysis.position.studying import build_items
@@ -20,6 +22,7 @@ from minillm.analysis.position.tasks.qa import case_of
 from minillm.analysis.questions import Document
 from minillm.analysis.retrieval import HeadScores
 from minillm.analysis.sweep import Sweep
+from minillm.analysis.words import sentences
 from minillm.decoding import passes
 from tests.analysis.planted import COPY_HEAD
 from tests.tiny import write_checkpoint
@@ -140,12 +143,89 @@ def test_generated_items_differ_only_in_where_the_gold_is(tokenizer, task):
         ("flenqa", "That is not true.", False),
         ("flenqa", "False? No: TRUE!", True),
         ("flenqa", "untrue", False),
+        ("flenqa", "Answer only True or False.", False),
+        ("flenqa", "True. I was to say True or False.", True),
         ("kv", '\n"true"', True),
         ("kv", "{\ntrue", False),
     ],
 )
 def test_judging(task, reply, right):
     assert TASKS[task].judge(Item("", ["True"], {}, groups={"prompt": "direct"}), reply)["right"] is right
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_reply_that_echoes_the_documents_is_right_at_no_position(tokenizer, numbered):
+    """By the published score it is right with the gold first, which reads as a primacy effect."""
+    items, *_ = build_items(tokenizer, 4000, StudyOptions(items=10, documents=4, positions=3))
+    judge = TASKS["qa"].judge
+    for item in items:
+        for at, case in item.cases.items():
+            shown = [case.style.document(n if numbered else None, x) for n, x in enumerate(case.documents, 1)]
+            for echo in (shown[0], " ".join(shown), case.documents[0].text):
+                assert not judge(item, echo)["right"]
+            assert judge(item, shown[0])["substring"] or at > 0
+        (gold,) = item.baselines["gold only"].documents
+        quote = next(each for each in sentences(gold.text) if each.startswith("The") and f"{gold.title} was" in each)
+        assert all(judge(item, reply)["right"] for reply in (quote, f"Document [2] says: {quote}", item.answers[0]))
+
+
+def test_a_value_must_be_whole_and_not_one_of_a_copied_list(tokenizer):
+    (item, _), *_ = build_items(tokenizer, 600, StudyOptions(task="kv", items=2, documents=3))
+    case = item.cases[0]
+    gold, other, _ = (case.style.document(None, pair) for pair in case.documents)
+    verdicts = [TASKS["kv"].judge(item, x) for x in (gold, f"{gold},{other}", f"{item.answers[0]}0")]
+    assert [(each["right"], each["substring"]) for each in verdicts] == [(True, True), (False, True), (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("task", "context_limit", "message", "most_built"),
+    [
+        ("kv", 1500, r"context of 1,500 tokens, and the shortest that does not has [\d,]+ tokens", 20),
+        ("qa", 10**6, r"would have [\d,]+ tokens or more, and the limit is 400,000,000", 1),
+        ("kv", 10**6, r"would have [\d,]+ tokens or more", 1),
+    ],
+)
+def test_a_study_that_is_too_large_is_refused_before_it_is_built(
+    talker, monkeypatch, task, context_limit, message, most_built
+):
+    tokenizer, built = minillm.load_tokenizer(talker), []
+    monkeypatch.setattr(f"minillm.analysis.position.tasks.{task}.placed", lambda *x: built.append(1) or placed(*x))
+    with pytest.raises(MinillmError, match=message):
+        build_items(tokenizer, context_limit, StudyOptions(task=task, items=1000, documents=300, positions=100))
+    assert len(built) == most_built
+
+
+@pytest.mark.parametrize("call", [position.answer, position.rank])
+def test_documents_that_are_too_long_are_refused_before_any_work(talker, call):
+    loaded, stages = minillm.load(talker), []
+    for n_words, length in [(500, r"2,\d+ tokens"), (100_000, "500,004 characters")]:
+        with pytest.raises(MinillmError, match=f"{length}.* {loaded[0].config.context_limit:,}"):
+            call(*loaded, "Who?", ["long " * n_words], progress=lambda *stage: stages.append(stage))
+    assert not stages
+
+
+def test_a_thai_study_has_near_distractors_and_room_for_its_answers(tokenizer, tmp_path):
+    rows = [
+        "ใครสร้างสะพานข้ามแม่น้ำ,สมชายใจดีมีสุข,สมชายใจดีมีสุขสร้างสะพานข้ามแม่น้ำ",
+        "วันนี้ฝนตกที่ไหน,ลำปาง,วันนี้ฝนตกที่ลำปาง",
+        "ใครไปตลาด,มานี,มานีกับสมชายใจดีมีสุขไปตลาดข้างสะพานข้ามแม่น้ำ",
+        "อะไรพัง,เรือ,เรือพังใต้สะพานข้ามแม่น้ำ",
+        "ใครสร้างบ้าน,ปิติ,ปิติสร้างบ้าน",
+    ]
+    (tmp_path / "thai.csv").write_text("\n".join(["question,answer,passage", *rows]))
+    (item, *_), *_ = build_items(tokenizer, 2000, StudyOptions(data=tmp_path / "thai.csv", documents=3))
+    assert [each.text[:4] for each in item.cases[0].documents] == ["สมชา", "เรือ", "ปิติ"]
+    assert item.cases[0].style.max_tokens > len(tokenizer.encode(item.answers[0])) > 40
+    assert TASKS["qa"].judge(item, "ผู้สร้างคือสมชายใจดีมีสุขครับ")["right"]
+
+
+def test_next_word_accuracy_takes_characters_where_there_are_no_spaces(talker):
+    model, tokenizer = minillm.load(talker)
+    case = case_of("", [Document("这座磨坊很老了。它是王大山建造的。")])
+    item = Item("0", ["True"], {"middle": case}, groups={"length": 250, "padding": "books"})
+    totals = set()
+    experiment = Experiment(model, tokenizer, [], None, None, Sweep(lambda stage, done, total: totals.add(total)))
+    assert (list(next_word_accuracy(experiment, [item], 0)), totals) == ([250], {8})
 
 
 def test_the_papers_files_load_and_what_is_left_out_is_counted(tokenizer, tmp_path):
@@ -179,7 +259,7 @@ def test_the_papers_files_load_and_what_is_left_out_is_counted(tokenizer, tmp_pa
         "flenqa", [shared | {"sample_id": 7, "dispersion": at, "mixin": text} for at, text in texts.items()]
     )
     assert [case.gold for case in items[0].cases.values()] == [[0, 1], [1, 2], [2, 3]]
-    with pytest.raises(MinillmError, match="2 skipped as 'too long for the model'"):
+    with pytest.raises(MinillmError, match=r"context of 600 tokens, and the shortest that does not has 1,0\d\d tokens"):
         items_of("qa", [question("y", "y " * 900)] * 2)
 
 

@@ -205,8 +205,9 @@ def test_rollout(model):
 
 
 def test_the_thresholds_of_explain_are_options(talker):
-    options = {"max_tokens": 2, "aggregate": "last", "consistent_kl": 1e9, "suspect_kl": 1e9, "ratio_threshold": 0}
-    assert rollout.explain(*talker, "Who is Ada?", **options).summary()["heuristic_label"] == "consistent"
+    # Thresholds that uniform attention meets too give no label any more, so these lie between its KL and the model's.
+    options = {"max_tokens": 2, "aggregate": "last", "consistent_kl": 0, "suspect_kl": 0.01, "ratio_threshold": 1e9}
+    assert rollout.explain(*talker, "Who is Ada?", **options).summary()["heuristic_label"] == "suspect"
 
 
 def test_tracing(workplace):

@@ -2,6 +2,7 @@
 
 from minillm.analysis.options.position import AnswerArguments, QuestionOnDocuments, RankArguments
 from minillm.analysis.position.methods import METHODS, Experiment
+from minillm.analysis.position.prompts import write
 from minillm.analysis.position.relevance import best_first
 from minillm.analysis.position.tasks.qa import STYLE, case_of
 from minillm.analysis.questions import Document
@@ -40,4 +41,6 @@ def _experiment(
 ) -> Experiment:
     documents = [Document(each) if isinstance(each, str) else each for each in options.documents]
     case = case_of(options.question, documents)._replace(style=STYLE._replace(max_tokens=max_tokens))
+    model.config.check_characters("".join([options.question, *(each.title + each.text for each in documents)]))
+    model.config.check_tokens(write(tokenizer, case).ids)
     return Experiment(model, tokenizer, [case], heads_for(model, options.heads), temperature, sweep)

@@ -1,10 +1,10 @@
 """Measurements that help to explain a study's accuracy: where attention goes, and next-word accuracy."""
 
 import math
-import re
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from minillm.analysis.position.relevance import last_row
 from minillm.analysis.position.result import Attention, Floats
 from minillm.analysis.position.task import Item, Position
 from minillm.analysis.statistics import Interval, bootstrap
+from minillm.analysis.words import UNIT
 from minillm.decoding import Generation, Sampling
 from minillm.model import Head
 
@@ -72,9 +73,9 @@ def next_word_accuracy(experiment: Experiment, items: Sequence[Item], seed: int)
     one_for_each_text = {(item.name, item.groups["length"], item.groups["padding"]): item for item in items}
     for item in one_for_each_text.values():
         prompt = tokenizer.prompt("\n".join(document.text for document in item.cases["middle"].documents))
-        for word in list(re.finditer(r" \w+", prompt.text))[-WORDS_PER_TEXT:]:
-            span = prompt.span_at(*word.span())
-            trials.append((item, prompt.ids[: span.start], prompt.ids[span.start : span.stop]))
+        for word in list(regex.finditer(f" ?{UNIT}", prompt.text))[-WORDS_PER_TEXT:]:
+            if (span := prompt.span_at(*word.span())).start:
+                trials.append((item, prompt.ids[: span.start], prompt.ids[span.start : span.stop]))
     options = {"max_tokens": [len(word) for _, _, word in trials], "sampling": Sampling.greedy(), "end_ids": ()}
     prompts = [ids for _, ids, _ in trials]
     hits = experiment.sweep.generate(

@@ -72,6 +72,10 @@ class Study(Result):
         """The accuracy under a baseline prompt, such as "closed book" (no documents) or "gold only"."""
         return self.interval([100 * reply.measures["right"] for reply in self.baselines[name]])
 
+    def has_measure(self, measure: str) -> bool:
+        """True if the task notes this measure, such as "substring", the published score."""
+        return measure in self.replies["plain"][0][0].measures
+
     def gap(self, method: str = "plain") -> float:
         """The best position's accuracy minus the worst's. Noise alone makes it positive."""
         return float(np.ptp(self.table(method).mean(0)))
@@ -167,6 +171,9 @@ class Study(Result):
             for method in self.replies
             for position, x in zip(self.positions, self.curve(method), strict=True)
         ]
+        if self.has_measure("substring"):
+            published = np.concatenate([self.table(method, "substring").mean(0) for method in self.replies])
+            curves = [row | {"substring": x} for row, x in zip(curves, published.tolist(), strict=True)]
         attention = (
             {"position": self.positions[at], "layer": layer, "document": document, "weight": weight}
             for (at, layer, document), weight in np.ndenumerate(self.attention.documents)

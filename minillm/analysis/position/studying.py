@@ -24,6 +24,7 @@ from minillm.model import CHARACTERS_PER_TOKEN, Transformer
 from minillm.text import Tokenizer
 
 REMEDY_TOKENS = 64  # of wording, beside the question twice more
+HOPELESS_ITEMS = 20  # If the first so many generated items are all too long, no more are made.
 
 
 @analysis_call(StudyArguments)
@@ -91,24 +92,49 @@ def build_items(
     if max(settings.lengths or [0]) > context_limit:
         raise MinillmError(f"`lengths` can be at most this model's context of {context_limit:,}")
     source = ItemSource(settings, tokenizer, context_limit, Counter(), {})
-    items = []
+    is_calibrated = any(method.startswith("calibrated") for method in settings.methods)
+    items: list[Item] = []
+    too_long: list[tuple[int, str]] = []  # each one's length, and its unit
     total = 0
     for item in TASKS[settings.task].items(source):
-        case = next(iter(item.cases.values()))
-        length = context_limit
-        if sum(len(document.text) for document in case.documents) <= CHARACTERS_PER_TOKEN * context_limit:
-            length = max(len(write(tokenizer, each).ids) for each in (case, [*item.cases.values()][-1]))
-        extra = (REMEDY_TOKENS + 2 * source.n_tokens(case.question)) * bool(settings.methods)
-        if length + extra + len(case.documents) // 4 + case.style.max_tokens > context_limit:
-            source.skipped["too long for the model"] += 1
+        length, unit = _length(item, source)
+        if unit != "tokens" or length > context_limit:
+            too_long.append((length, unit))
+            if not items and not settings.data and len(too_long) == HOPELESS_ITEMS:
+                break
             continue
         items.append(item)
-        is_calibrated = any(method.startswith("calibrated") for method in settings.methods)
-        prompts_per_case = 1 + len(case.documents) if is_calibrated else 1
-        total += length * len(item.cases) * prompts_per_case
-        if total > MAX_PROMPT_TOKENS:
-            raise MinillmError(f"the prompts would have over {MAX_PROMPT_TOKENS:,} tokens in all: lower `items`")
+        n_documents = len(next(iter(item.cases.values())).documents)
+        total += length * len(item.cases) * (1 + len(settings.methods) + n_documents * is_calibrated)
+        # Generated items are all about as long, and there will be as many as were asked for.
+        expected = total if settings.data else max(total, total // len(items) * (settings.items or 0))
+        if expected > MAX_PROMPT_TOKENS:
+            raise MinillmError(
+                f"the prompts would have {expected:,} tokens or more, and the limit is {MAX_PROMPT_TOKENS:,}: "
+                "lower `items`, `documents` or `positions`"
+            )
+    if too_long:
+        source.skipped["too long for the model"] = len(too_long)
+    if len(items) < 2 and too_long:
+        length, unit = min(too_long)
+        raise MinillmError(
+            f"a study needs two or more items that fit this model's context of {context_limit:,} tokens, and the "
+            f"shortest that does not has {length:,} {unit} with its reply: "
+            f"lower {'`lengths`' if settings.task == 'flenqa' else '`documents`'}"
+        )
     if len(items) < 2:
         reasons = "; ".join(f"{count} skipped as {reason!r}" for reason, count in source.skipped.items())
         raise MinillmError(f"a study needs two or more items, and there are {len(items)}: {reasons or 'give more'}")
     return items, dict(source.skipped), source.input_file or None
+
+
+def _length(item: Item, source: ItemSource) -> tuple[int, str]:
+    """The most tokens that an item's prompt and reply take. One far too long to tokenize is given in characters."""
+    cases = list(item.cases.values())
+    case = cases[0]
+    n_characters = len(case.question) + sum(len(each.title) + len(each.text) for each in case.documents)
+    if n_characters > CHARACTERS_PER_TOKEN * source.context_limit:
+        return n_characters, "characters"
+    length = max(len(write(source.tokenizer, each).ids) for each in (case, cases[-1]))
+    extra = (REMEDY_TOKENS + 2 * source.n_tokens(case.question)) * bool(source.settings.methods)
+    return length + extra + len(case.documents) // 4 + case.style.max_tokens, "tokens"

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from minillm.analysis.options.position import StudyOptions
@@ -52,6 +53,14 @@ class Item:
     groups: Mapping[str, Position] = field(default_factory=dict)  # what else accuracy is broken down by
     key_facts: Sequence[str] = ()
 
+    @property
+    def context(self) -> str:
+        """The documents with the gold first, which a reply gets nothing for echoing.
+
+        One order serves every position, so that the same reply gets the same verdict at each.
+        """
+        return "\n".join(document.text for case in islice(self.cases.values(), 1) for document in case.documents)
+
 
 class ItemSource(NamedTuple):
     """What a task builds its items from."""
@@ -79,7 +88,7 @@ class Task(NamedTuple):
     """A kind of study: how its items are built, and how a reply to one is judged."""
 
     title: str
-    items: Callable[[ItemSource], list[Item]]
+    items: Callable[[ItemSource], Iterable[Item]]  # one at a time, so that a study that is too large is refused early
     judge: Callable[[Item, str], dict[str, bool | int]]  # of a reply: "right", and whatever else is worth a mean
     next_word: bool = False  # whether to measure next-word accuracy beside it
 

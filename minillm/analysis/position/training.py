@@ -11,13 +11,16 @@ from typing import Any
 
 from minillm.analysis.answers import holds_answer
 from minillm.analysis.keywords import takes
+from minillm.analysis.options.common import Progress
 from minillm.analysis.options.position import DatasetArguments, DatasetOptions
 from minillm.analysis.position.search import Passages, distracting
+from minillm.analysis.position.sources import split_by_source
 from minillm.analysis.progress import reporting
 from minillm.analysis.questions import Document, Question, read_questions
 from minillm.analysis.records import input_file
-from minillm.analysis.results import FORMAT_VERSION, claim, digest_of, replacing, write_json
+from minillm.analysis.results import FORMAT_VERSION, METHOD_VERSIONS, claim, digest_of, replacing, write_json
 from minillm.analysis.stored import StoredResult, load_result
+from minillm.analysis.words import boundary_before, find_phrase
 from minillm.errors import MinillmError
 from minillm.text import Tokenizer
 
@@ -47,6 +50,7 @@ def write_training_data(options: DatasetArguments) -> StoredResult:
     run = {
         "format_version": FORMAT_VERSION,
         "command": "dataset",
+        "method_version": METHOD_VERSIONS["dataset"],
         "model_fingerprint": vocabulary,
         "settings": settings,
     }
@@ -57,64 +61,49 @@ def write_training_data(options: DatasetArguments) -> StoredResult:
     ):
         for name, own in zip(SPLITS, split_by_source(usable, recipe.test_share, recipe.seed), strict=True):
             with replacing(folder / f"{name}.jsonl") as file:
-                for example in _Builder(tokenizer, own, recipe).examples():
+                for example in _Builder(tokenizer, own, recipe, progress).examples():
                     file.write(json.dumps(example, ensure_ascii=False).encode() + b"\n")
                     counts[name] += 1
                     counts["shorter_than_drawn"] += example["ran_out"]
-                    progress("Examples", counts["train"] + counts["test"], len(usable))
+                    progress(f"Examples for {name}.jsonl", counts[name], len(own))
         summary = {key: counts[key] for key in (*SPLITS, "skipped", "shorter_than_drawn")}
         write_json(folder / "summary.json", run | summary | {"input_file": input_file(given)})
     return load_result(folder)
 
 
-def split_by_source(
-    questions: Sequence[Question], test_share: float, seed: int
-) -> tuple[list[Question], list[Question]]:
-    """Split questions into train and test. Those linked by a passage or a title, even through others, stay together."""
-    leaders: dict[str, str] = {}
-
-    def leader(source: str) -> str:
-        while leaders.setdefault(source, source) != source:
-            source = leaders[source]
-        return source
-
-    for question in questions:
-        for a, b in pairwise(part for passage in question.gold for part in passage if part):
-            leaders[leader(b)] = leader(a)
-    sources = [leader(question.gold[0].text) for question in questions]
-    distinct = list(dict.fromkeys(sources))
-    held_out = set(random.Random(seed).sample(distinct, round(test_share * len(distinct))))
-    pairs = list(zip(questions, sources, strict=True))
-    return [x for x, source in pairs if source not in held_out], [x for x, source in pairs if source in held_out]
-
-
 class _Builder:
     """The examples of one split. Fillers come from that split alone."""
 
-    def __init__(self, tokenizer: Tokenizer, questions: list[Question], recipe: DatasetOptions) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, questions: list[Question], recipe: DatasetOptions, progress: Progress
+    ) -> None:
+        self.tokenizer = tokenizer
         self.questions = questions
         self.recipe = recipe
+        self.progress = progress
         self.rng = random.Random(recipe.seed)
-        self.passages = Passages(questions)
-        self.encoded = cache(lambda text: tokenizer.prompt(text, start_token=False))
+        self.passages = Passages(questions, progress)
+        self.n_tokens = cache(lambda text: len(tokenizer.prompt(text, start_token=False).ids))
 
     def examples(self) -> Iterator[Example]:
         if self.recipe.format == "pam":
             return map(self._pam, self.questions)
-        segments = [segment for passage in self.passages.all for segment in self._segments(passage)]
+        segments = []
+        for done, passage in enumerate(self.passages.all, 1):
+            segments += self._segments(passage)
+            self.progress("Segmenting", done, len(self.passages.all))
         return (self._in2(question, segments) for question in self.questions)
 
     def _in2(self, question: Question, segments: list[Document]) -> Example:
-        own = [segment for passage in question.gold for segment in self._segments(passage)]
-        answering = [segment for segment in own if holds_answer(segment.text, question.answers)]
-        is_fine = len(question.gold) == 1 and bool(answering)
         kind = "short"
         keys = parts = list(question.gold)
         ran_out = False
         if self.rng.random() >= self.recipe.short_share:
+            own = [segment for passage in question.gold for segment in self._segments(passage, question.answers)]
+            answering = [segment for segment in own if holds_answer(segment.text, question.answers)]
+            is_fine = len(question.gold) == 1 and bool(answering)
             kind, keys = ("fine-grained", answering[:1]) if is_fine else ("integration", own)
-            others = (segment for segment in self._drawn(segments) if segment not in own)
-            fillers, ran_out = self._filled(keys, distracting(question, others))
+            fillers, ran_out = self._filled(keys, distracting(question, self._drawn(segments)))
             parts = self._shuffled([*keys, *fillers])
         request = "\n\n".join([*(part.text for part in parts), f"Question: {question.text}"])
         return _example(request, question.answers[0], kind, list(map(parts.index, keys)), len(parts), ran_out)
@@ -143,21 +132,24 @@ class _Builder:
 
     def _filled(self, keys: list[Document], candidates: Iterator[Document]) -> tuple[list[Document], bool]:
         """Take candidates up to a random context length. Return them, and whether they ran out before it."""
-        room = self.rng.randint(*self.recipe.lengths) - sum(len(self.encoded(x.text).ids) for x in keys)
+        room = self.rng.randint(*self.recipe.lengths) - sum(self.n_tokens(x.text) for x in keys)
         fillers: list[Document] = []
         for filler in candidates:
-            if (room := room - len(self.encoded(filler.text).ids)) < 0:
+            if (room := room - self.n_tokens(filler.text)) < 0:
                 return fillers, False
             fillers.append(filler)
         return fillers, True
 
-    def _segments(self, passage: Document) -> list[Document]:
-        cuts = [
-            0,
-            *(start for start, _ in self.encoded(passage.text).offsets[SEGMENT_TOKENS::SEGMENT_TOKENS]),
-            len(passage.text),
-        ]
-        return [Document(text, passage.title) for a, b in pairwise(cuts) if (text := passage.text[a:b].strip())]
+    def _segments(self, passage: Document, answers: Sequence[str] = ()) -> list[Document]:
+        """Cut a passage about every SEGMENT_TOKENS tokens, but not within a word, and not within one of the answers."""
+        text = passage.text
+        offsets = self.tokenizer.prompt(text, start_token=False).offsets
+        cuts = [boundary_before(text, start) for start, _ in offsets[SEGMENT_TOKENS::SEGMENT_TOKENS]]
+        for answer in answers if cuts else ():
+            for start in find_phrase(answer, text, ignore_case=True):
+                cuts = [start if start < cut < start + len(answer) else cut for cut in cuts]
+        parts = (text[a:b].strip() for a, b in pairwise([0, *cuts, len(text)]))
+        return [Document(part, passage.title) for part in parts if part]
 
     def _drawn(self, documents: list[Document]) -> Iterator[Document]:
         """Yield the documents in random order. The shuffle is lazy, so taking a few costs little."""

@@ -1,5 +1,6 @@
 """Does a model look at the same things when it explains an answer as when it gave it? (Lukyanov and Tramova 2024)"""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minillm.analysis.answers import holds_answer
+from minillm.analysis.answers import has_substring, is_right
 from minillm.analysis.options.rollout import ExplainArguments, ExplainOptions, ExplainQuestionsArguments
 from minillm.analysis.questions import Question, read_questions
 from minillm.analysis.records import input_file
@@ -20,7 +21,7 @@ from minillm.analysis.rollout.recording import Recording
 from minillm.analysis.rollout.recurrence import Rollout, lift_of
 from minillm.analysis.statistics import Interval, auroc
 from minillm.analysis.sweep import Sweep, analysis_call
-from minillm.decoding import Sampling
+from minillm.decoding import Generation, Sampling
 from minillm.endings import Ending
 from minillm.errors import MinillmError
 from minillm.model import Transformer
@@ -51,10 +52,20 @@ class Check(NamedTuple):
     left_out: float | None = None  # the explanation's mass outside question and answer: sink and template
     pieces: Sequence[Piece] = ()  # of the question
     lifts: Tensor | None = None  # [2, question token], while answering and while explaining
+    log_prob: float | None = None  # the mean over the answer's tokens: how sure the model itself was
 
     @property
     def is_right(self) -> bool | None:
-        return holds_answer(self.answer, self.question.answers) if self.question.can_be_scored else None
+        question = self.question
+        context = "\n".join(passage.text for passage in question.gold)
+        if not question.can_be_scored:
+            return None
+        return is_right(self.answer, question.answers, context=context, question=question.text)
+
+    @property
+    def has_substring(self) -> bool | None:
+        """Whether the answer is right by the published score."""
+        return has_substring(self.answer, self.question.answers) if self.question.can_be_scored else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +81,16 @@ class Explanation(Result):
     input_file: dict[str, Any] | None = None
 
     def label(self, check: Check) -> str:
-        """Label a check by the published thresholds. That is a heuristic, and no measure of truth."""
-        kl, ratio, _ = check.metrics
+        """Label a check by the published thresholds, which are heuristics and no measure of truth.
+
+        A label that uniform attention would earn too follows from the texts' lengths, so it is "inconclusive".
+        """
+        found = self.published_label(check.metrics)
+        return "inconclusive" if found != "undefined" and found == self.published_label(check.baseline) else found
+
+    def published_label(self, metrics: Metrics) -> str:
+        """The label that the thresholds alone give to these metrics."""
+        kl, ratio, _ = metrics
         settings = self.settings
         if kl is None or ratio is None:
             return "undefined"
@@ -85,13 +104,15 @@ class Explanation(Result):
 
     @cached_property
     def aurocs(self) -> dict[str, Interval]:
-        """How well a low KL, and a high ratio, pick out the right answers. Chance is 0.5."""
+        """How well a low KL, a high ratio and a high log-probability pick out the right answers. Chance is 0.5."""
         labels = [bool(check.is_right) for check in self.scored]
         found = {}
         for kind, prefix in ("metrics", ""), ("baseline", "baseline_"):
             for name in Metrics._fields:
                 values = [getattr(getattr(check, kind), name) * (-1 if name == "kl" else 1) for check in self.scored]
                 found[prefix + name] = auroc(values, labels, seed=self.settings.seed)
+        log_probs = [check.log_prob or 0.0 for check in self.scored]
+        found["log_prob"] = auroc(log_probs, labels, seed=self.settings.seed)
         return {name: area for name, area in found.items() if area}
 
     def summary(self) -> dict[str, Any]:
@@ -103,6 +124,8 @@ class Explanation(Result):
             "n_too_long": len(self.too_long),
             "n_unscored": len(self.checks) - len(self.scored),
             "n_right": sum(bool(check.is_right) for check in self.scored),
+            "n_substring": sum(bool(check.has_substring) for check in self.scored),
+            "labels": dict(Counter(map(self.label, self.checks))),
             "auroc": {name: area._asdict() for name, area in self.aurocs.items()},
         }
 
@@ -115,6 +138,8 @@ class Explanation(Result):
             "answer": check.answer,
             "explanation": check.explanation,
             "right": check.is_right,
+            "substring": check.has_substring,
+            "log_prob": check.log_prob,
             **check.metrics._asdict(),
             "left_out": check.left_out,
             **{f"baseline_{name}": value for name, value in check.baseline._asdict().items()},
@@ -175,23 +200,25 @@ def _explain(
 
     ending = Ending(model, tokenizer)
 
-    def replies(name: str, prompts: list[list[int]]) -> list[list[int]]:
-        keywords = {"max_tokens": settings.max_tokens, "sampling": Sampling.greedy(), **ending.keywords}
-        return sweep.generate(name, model, prompts, lambda _, reply: ending.tokens(reply), **keywords)
+    def read(_: int, reply: Generation) -> tuple[list[int], float | None]:
+        ids = ending.tokens(reply)
+        return ids, float(reply.log_probs[: len(ids)].mean()) if ids else None
 
-    room = model.config.context_limit - 2 * settings.max_tokens - TURN_TOKENS
-    frames = (_dialogue(question, ".") for question in given)
-    fits = [model.config.might_hold(len(each[0]["content"])) and len(ids_of(each)) <= room for each in frames]
-    if not (questions := list(compress(given, fits))):
-        raise MinillmError(
-            f"a question and two replies must fit this model's context of {model.config.context_limit:,}"
-        )
+    def replies(name: str, prompts: list[list[int]]) -> tuple[list[list[int]], list[float | None]]:
+        keywords = {"max_tokens": settings.max_tokens, "sampling": Sampling.greedy(), **ending.keywords}
+        found = sweep.generate(name, model, prompts, read, **keywords)
+        return [ids for ids, _ in found], [log_prob for _, log_prob in found]
+
+    refusals = [_refusal(model, tokenizer, question, settings.max_tokens) for question in given]
+    if not (questions := [question for question, refusal in zip(given, refusals, strict=True) if not refusal]):
+        several = f"all {len(given):,} questions are too long. In the first, " * (len(given) > 1)
+        raise MinillmError(f"{several}{refusals[0]}" if given else "give one or more `questions`")
     run = sweep.begin(describe_run("explain", model, source | settings.as_dict()))
-    answer_ids = replies("Answers", [ids_of(_dialogue(question, "")[:1]) for question in questions])
+    answer_ids, log_probs = replies("Answers", [ids_of(_dialogue(question, "")[:1]) for question in questions])
     answers = [ending.text(ids) for ids in answer_ids]
     dialogues = list(map(_dialogue, questions, answers))
     prompts = list(map(ids_of, dialogues))
-    why_ids = replies("Explanations", prompts)
+    why_ids, _ = replies("Explanations", prompts)
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
         recording = Recording(model)
@@ -202,8 +229,8 @@ def _explain(
 
     comparisons = sweep.map("Rollouts", prompts, work)
     checks = []
-    for question, answer, why, found in zip(questions, answers, why_ids, comparisons, strict=True):
-        check = Check(question, answer, ending.text(why))
+    for question, answer, log_prob, why, found in zip(questions, answers, log_probs, why_ids, comparisons, strict=True):
+        check = Check(question, answer, ending.text(why), log_prob=log_prob)
         if found:
             compared = _Compared(*found)
             check = check._replace(
@@ -214,7 +241,22 @@ def _explain(
                 lifts=compared.lifts,
             )
         checks.append(check)
-    return Explanation(run, settings, checks, [question for question, fit in zip(given, fits, strict=True) if not fit])
+    return Explanation(run, settings, checks, list(compress(given, refusals)))
+
+
+def _refusal(model: Transformer, tokenizer: Tokenizer, question: Question, max_tokens: int) -> str | None:
+    """Say why a question is too long to ask, or its answer too long to give. None if neither is."""
+    limit = f"this model's context holds {model.config.context_limit:,} tokens"
+    frame = _dialogue(question, ".")
+    if not model.config.might_hold(n_characters := len(frame[0]["content"])):
+        return f"the prompt has {n_characters:,} characters, and {limit}"
+    length = len(tokenizer.chat(frame, **TEMPLATE_VARIABLES).ids) + TURN_TOKENS
+    if length + 2 * max_tokens > model.config.context_limit:
+        return f"the prompt takes {length:,} tokens and two replies of `max_tokens` {2 * max_tokens:,}, and {limit}"
+    shortest = min((len(tokenizer.prompt(x, start_token=False).ids) for x in question.answers), default=0)
+    if shortest > max_tokens:
+        return f"the right answer has {shortest:,} tokens, and `max_tokens` is {max_tokens:,}"
+    return None
 
 
 class _Compared(NamedTuple):

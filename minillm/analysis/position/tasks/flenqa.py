@@ -8,7 +8,7 @@ from itertools import count, cycle, islice, product, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from minillm.analysis.answers import normalised
+from minillm.analysis.answers import holds_answer, is_right
 from minillm.analysis.position.task import FRAME_TOKENS, Case, Item, ItemSource, Position, Style, Task
 from minillm.analysis.position.tasks.puzzles import PUZZLES, Puzzle, paragraph
 from minillm.analysis.prose import paragraphs
@@ -58,10 +58,10 @@ class Row(NamedTuple):
     are_paragraphs: bool  # whether the puzzle's facts are whole key paragraphs, or sentences that those restate
 
 
-def _items(source: ItemSource) -> list[Item]:
+def _items(source: ItemSource) -> Iterator[Item]:
     instances = _read(source.settings.data, source) if source.settings.data else _generated(source)
-    items = []
-    for (name, puzzle, is_true, groups, texts), (prompt, (style, request)) in product(instances, PROMPTS.items()):
+    asked = ((instance, prompt) for instance in instances for prompt in PROMPTS.items())
+    for (name, puzzle, is_true, groups, texts), (prompt, (style, request)) in asked:
         instruction = "Read the text, and judge the question from it alone."
         instruction += f"\nRule: {puzzle.rule}" * bool(puzzle.rule)
         instruction += f"\nQuestion: {puzzle.question}" * (groups["puzzle"] != "PIR")
@@ -70,8 +70,7 @@ def _items(source: ItemSource) -> list[Item]:
             at: Case(instruction, list(map(Document, text)), question, style, keys)
             for at, (text, keys) in texts.items()
         }
-        items.append(Item(name, [str(is_true)], cases, groups=groups | {"prompt": prompt}, key_facts=puzzle.facts))
-    return items
+        yield Item(name, [str(is_true)], cases, groups=groups | {"prompt": prompt}, key_facts=puzzle.facts)
 
 
 def _generated(source: ItemSource) -> Iterator[Instance]:
@@ -186,16 +185,17 @@ def _split(row: Row) -> tuple[list[str], list[int]]:
 
 
 def _judge(item: Item, reply: str) -> dict[str, bool | int]:
-    verdicts = list(re.finditer(r"\b(not true|true|false)\b", reply.lower()))
-    said = None if not verdicts else verdicts[-1][0] == "true"
+    said = next((verdict for verdict in ("True", "False") if is_right(reply, [verdict], context=item.context)), None)
+    published = re.findall("true|false", reply.lower().replace("not true", "false"))
     found: dict[str, bool | int] = {
-        "right": str(said) == item.answers[0],
-        "said_true": said is True,
+        "right": said == item.answers[0],
+        "said_true": said == "True",
         "no_verdict": said is None,
+        "substring": published[-1:] == [item.answers[0].lower()],
     }
     if item.groups["prompt"] != "direct":
-        found["facts_quoted"] = sum(normalised(fact) in normalised(reply) for fact in item.key_facts if fact)
-        found["verdict_first"] = bool(verdicts) and verdicts[0].start() < 10
+        found["facts_quoted"] = sum(holds_answer(reply, [fact]) for fact in item.key_facts)
+        found["verdict_first"] = said is not None and bool(re.match(r"(?is).{0,9}\b(not true|true|false)\b", reply))
     return found
 
 

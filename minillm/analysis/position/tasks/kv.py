@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from minillm.analysis.answers import first_line
+from minillm.analysis.answers import first_line, holds_answer, is_right, is_usable
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
 from minillm.analysis.questions import Document
 from minillm.analysis.records import FileRecord, Layout, Reader
@@ -19,17 +19,15 @@ INSTRUCTION = "Give the value that the key has in the JSON object below."
 Pairs = tuple[Document, list[Document]]  # the gold one and the others; a key is a title
 
 
-def _items(source: ItemSource) -> list[Item]:
+def _items(source: ItemSource) -> Iterator[Item]:
     settings = source.settings
-    items = []
     n_items = settings.items or USUAL_ITEMS
     found = _read(settings.data, n_items, source) if settings.data else islice(_generated(source), n_items)
     for number, (gold, others) in enumerate(found):
         longest = source.n_tokens(gold.text) + 8
         style = Style(_line, "Corresponding value:", longest, "JSON data:\n{\n", ",\n", "}\n\n")
         case = Case(INSTRUCTION, others, f"Key: {_quoted(gold.title)}", style)
-        items.append(Item(str(number), [gold.text], placed(case, gold, settings.positions)))
-    return items
+        yield Item(str(number), [gold.text], placed(case, gold, settings.positions))
 
 
 def _generated(source: ItemSource) -> Iterator[Pairs]:
@@ -56,7 +54,7 @@ def _read(path: str | Path, n_items: int, source: ItemSource) -> list[Pairs]:
         count = count or max(n_pairs, 3)  # The first record sets the size, so that positions mean the same in all.
         if n_pairs < count or (n_pairs > count and not wanted):
             source.skipped[f"not {count} pairs"] += 1
-        elif not gold.text.strip():
+        elif not is_usable(gold.text):
             source.skipped["no usable answer"] += 1
         else:
             found.append((gold, others[: count - 1]))
@@ -85,8 +83,14 @@ def _quoted(text: str) -> str:
 
 
 def _judge(item: Item, reply: str) -> dict[str, bool | int]:
-    """Look for the value in the reply's first line only, since echoing the whole object would otherwise pass."""
-    return {"right": item.answers[0].lower() in first_line(reply).lower()}
+    """Only the reply's first line counts, and one that copies another pair is an echo of the object."""
+    line = first_line(reply)
+    cases = islice(item.cases.values(), 1)
+    others = [f"{x.title} {x.text}" for case in cases for i, x in enumerate(case.documents) if i not in case.gold]
+    return {
+        "right": is_right(line, item.answers) and not holds_answer(line, others),
+        "substring": item.answers[0].lower() in line.lower(),
+    }
 
 
 TASK = Task("Key-value retrieval", _items, _judge)

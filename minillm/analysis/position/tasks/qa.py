@@ -1,11 +1,12 @@
 """Multi-document question answering (Liu et al. 2023): one passage among many holds the answer."""
 
 import random
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from minillm.analysis.answers import first_line, holds_answer
+from minillm.analysis.answers import first_line, has_substring, is_right
 from minillm.analysis.options.position import ANSWER_TOKENS
 from minillm.analysis.position.search import Passages
 from minillm.analysis.position.task import Case, Item, ItemSource, Style, Task, placed
@@ -16,6 +17,8 @@ USUAL_ITEMS = 30
 USUAL_DOCUMENTS = 10
 INSTRUCTION = "Answer the question in a few words, from the search results below alone. Some of them are irrelevant."
 PLAIN_TOWNS = 1000  # Later ones are numbered, or the names would run out.
+LABEL = re.compile(r"Document (?:\[(\d{1,5})\])?")
+ECHOED_CHARACTERS = 20
 DEEDS = [("designed", "bridge"), ("founded", "observatory"), ("painted", "town mural"), ("restored", "organ")]
 
 
@@ -24,7 +27,7 @@ def case_of(question: str, documents: Sequence[Document]) -> Case:
     return Case(INSTRUCTION, documents, f"Question: {question}", STYLE)
 
 
-def _items(source: ItemSource) -> list[Item]:
+def _items(source: ItemSource) -> Iterator[Item]:
     settings = source.settings
     wanted = settings.items or USUAL_ITEMS
     if settings.data:
@@ -33,7 +36,7 @@ def _items(source: ItemSource) -> list[Item]:
         n_invented = max(wanted, 3 * (settings.documents or 40))  # The others' passages serve as distractors.
         questions = list(islice(_invented(settings.seed), n_invented))
     passages = Passages(questions)
-    items: list[Item] = []
+    n_items = 0
     sample = [_line(1, passage)[:10_000] for passage in passages.all[:40]] or ["."]
     count = source.n_documents(USUAL_DOCUMENTS, 1.2 * source.n_tokens("\n".join(sample)) / len(sample))
     if questions[0].distractors and not settings.documents:
@@ -45,14 +48,14 @@ def _items(source: ItemSource) -> list[Item]:
             source.skipped[f"fewer than {count - 1} distractors"] += 1
         else:
             case = case_of(question.text, others)
+            # In a script that the tokenizer spells byte by byte, a short answer takes many tokens.
+            longest = max(ANSWER_TOKENS, 2 * min(map(source.n_tokens, question.answers)))
+            case = case._replace(style=STYLE._replace(max_tokens=longest))
             closed = case._replace(instruction="Answer the question in a few words.", documents=[])
             baselines = {"closed book": closed, "gold only": case._replace(documents=question.gold, gold=[0])}
-            items.append(
-                Item(str(number), question.answers, placed(case, question.gold[0], settings.positions), baselines)
-            )
-        if len(items) == wanted:
-            break
-    return items
+            yield Item(str(number), question.answers, placed(case, question.gold[0], settings.positions), baselines)
+            if (n_items := n_items + 1) == wanted:
+                return
 
 
 def _read(path: str | Path, n_items: int, source: ItemSource) -> list[Question]:
@@ -92,9 +95,25 @@ def _line(number: int | None, passage: Document) -> str:
     return f"{label}(Title: {passage.title}) {passage.text}" if passage.title else f"{label.rstrip()} {passage.text}"
 
 
+def _continues_the_list(reply: str, documents: Sequence[Document]) -> bool:
+    """True if the reply opens as a document does in the prompt, with its label. That is an echo from the start."""
+    if not (label := LABEL.match(reply)):
+        return False
+    number = int(label[1]) if label[1] else None
+    openings = (_line(number, each._replace(text=each.text[:ECHOED_CHARACTERS])) for each in documents)
+    return any(reply.startswith(opening) or opening.startswith(reply) for opening in openings)
+
+
 def _judge(item: Item, reply: str) -> dict[str, bool | int]:
     line = first_line(reply)
-    return {"right": holds_answer(line, item.answers), "whole_words": holds_answer(line, item.answers, True)}
+    case = next(iter(item.cases.values()))
+    asked = case.question.removeprefix("Question: ")
+    is_own = not _continues_the_list(line, case.documents)
+    return {
+        "right": is_own and is_right(line, item.answers, context=item.context, question=asked),
+        "whole_words": is_right(line, item.answers),
+        "substring": has_substring(line, item.answers),
+    }
 
 
 STYLE = Style(_line, "Answer:", max_tokens=ANSWER_TOKENS)
