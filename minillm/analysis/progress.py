@@ -33,6 +33,12 @@ class Bars:
         if done >= total:
             self.close()
 
+    def note(self, text: str) -> None:
+        """Write a line between two stages, wherever their progress shows."""
+        if self._console.is_jupyter or self._console.is_interactive or self._in_logs:
+            self.close()
+            print(text, file=sys.stderr, flush=True)
+
     def close(self) -> None:
         if self._bar:
             self._bar.stop()

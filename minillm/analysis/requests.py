@@ -41,21 +41,31 @@ class Encoded(NamedTuple):
 
 
 def write_requests(
-    tokenizer: Tokenizer, requests: Sequence[Request], start: str = "", lead: str = "Answer:", space: str = " "
+    tokenizer: Tokenizer,
+    requests: Sequence[Request],
+    start: str = "",
+    lead: str = "Answer:",
+    space: str = " ",
+    *,
+    system: str | None = None,
+    chat: bool = True,
 ) -> Iterator[Encoded]:
     """Tokenize each request as a user's turn, with the reply begun by `start`.
 
-    For a model without a chat template, `lead` and `space` open the reply.
+    Without a chat template, or without `chat`, `lead` opens the reply on a new line, and `space` follows it.
     """
+    before = [{"role": "system", "content": system}] if system else []
     reply = [{"role": "assistant", "content": start}] if start else []
     for first in range(0, len(requests), BATCH):
         some = requests[first : first + BATCH]
-        if tokenizer.has_chat_template:
-            conversations = [[{"role": "user", "content": request.text}, *reply] for request in some]
+        if chat and tokenizer.has_chat_template:
+            conversations = [[*before, {"role": "user", "content": request.text}, *reply] for request in some]
             prompts = tokenizer.chat_many(conversations, control_tokens=False, **TEMPLATE_VARIABLES)
         else:
-            ending = f"\n{lead}{space}{start.removeprefix(lead).lstrip()}".rstrip()
-            prompts = [tokenizer.prompt(request.text + ending) for request in some]
+            opening = f"{system}\n\n" if system else ""
+            cue = f"\n{lead}" if lead else ""
+            ending = f"{cue}{space}{start.removeprefix(lead).lstrip()}".rstrip()
+            prompts = [tokenizer.prompt(opening + request.text + ending) for request in some]
         for request, prompt in zip(some, prompts, strict=True):
             if (offset := prompt.text.find(request.text.strip())) < 0:
                 raise MinillmError(

@@ -185,7 +185,8 @@ def _check_same_run(folder: Path, owner: Run, run: Run) -> None:
                 f"{folder} holds results that another version of minillm made, under other rules: "
                 "choose another `folder`"
             )
-        changed.remove("method_version")  # No finished result is lost, and the saved trials are not used.
+        # No finished result is lost, and the saved trials are not used. The new rules may have new settings too.
+        changed = [key for key in changed if key != "method_version" and key in owner | owner["settings"]]
     if changed:
         raise MinillmError(
             f"{folder} holds the results of a run with another {', '.join(changed)}: choose another `folder`"

@@ -24,7 +24,7 @@ from minillm import __version__
 from minillm.analysis import processes
 from minillm.analysis.keywords import Keywords, Returned, SomeOptions, with_keywords
 from minillm.analysis.options.common import Progress
-from minillm.analysis.progress import reporting
+from minillm.analysis.progress import Bars, reporting
 from minillm.analysis.results import FORMAT_VERSION, JOURNALS, Run, as_folder, claim, default_folder, differences
 from minillm.decoding import Generation, end_ids_of, generate_each
 from minillm.errors import MinillmError
@@ -34,7 +34,7 @@ from minillm.text import Tokenizer
 logger = logging.getLogger(__name__)
 
 REPLY_COST = 64  # about what a reply costs, in prompt tokens
-ONE_FOR_EACH_PROMPT = ("max_tokens", "sampling", "watch", "documents")  # Such a keyword may be a list.
+ONE_FOR_EACH_PROMPT = ("max_tokens", "sampling", "watch", "stop", "documents")  # Such a keyword may be a list.
 _sweep_numbers = count()  # the same in every process, since all run the same sweeps
 
 Prompts = Sequence[Sequence[int]]
@@ -87,6 +87,11 @@ class Sweep:
         report = self._report or self._wanted_progress
         if callable(report) and self.is_leader:
             report(name, done, total)
+
+    def note(self, text: str) -> None:
+        """Tell whoever watches the progress what is known so far."""
+        if self.is_leader and isinstance(self._report, Bars):
+            self._report.note(text)
 
     def map(self, name: str, prompts: Prompts, work: Work, depends_on: object = None) -> list[Any]:
         """Return a result for each trial, in order. Trials that are saved already are not run again.

@@ -1,5 +1,6 @@
 """`minillm detect` and `ablate`."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from minillm.analysis.retrieval import Ablation, Detection
 
 SHOWN_HEADS = 10
+SHOWN_LENGTHS = 4
 
 
 def detect(
@@ -63,9 +65,11 @@ def ablate(options: AblateArguments, setup: Setup, folder: Out = None) -> None:
 
 
 def _print_detection(detection: "Detection") -> None:
+    from minillm.analysis.retrieval.outcomes import commonest_replies
+
     if not detection.ranking:
         print("Sample replies:")
-        for outcome in detection.sample_replies(passed=bool(detection.passed), count=3):
+        for outcome in commonest_replies(detection.passed or detection.outcomes, 3):
             assert outcome.verdict
             print(f"\n  wanted {outcome.trial.needle.answer!r}\n  got    {outcome.verdict.reply!r}")
         return
@@ -84,6 +88,24 @@ def _print_detection(detection: "Detection") -> None:
     print_table(["head", first, "95% interval", "active in", *others], rows)
     if (agreement := detection.rankings[first].split_half) is not None:
         print(f"\nTwo halves of the data agree on {agreement:.0%} of the top heads.")
+    _print_failures(detection)
+
+
+def _print_failures(detection: "Detection") -> None:
+    rates = detection.pass_rates
+    if len(rates) > 1:
+        size = math.ceil(len(rates) / SHOWN_LENGTHS)
+        rows = []
+        for first in range(0, len(rates), size):
+            some = rates[first : first + size]
+            n_trials = sum(rate.n_trials for rate in some)
+            n_passed = sum(rate.n_passed for rate in some)
+            rows.append([f"up to {some[-1].length:,}", n_trials, f"{n_passed / n_trials:.0%}"])
+        print()
+        print_table(["haystack tokens", "trials", "passed"], rows)
+    if len(attention := detection.needle_attention) == 2:
+        passed, failed = (with_interval(attention[name].mean, ".2f") for name in ("passed", "failed"))
+        print(f"\nThe top heads' attention on the answer: {passed} in passed trials, {failed} in failed ones.")
 
 
 def _print_recall(ablation: "Ablation") -> None:

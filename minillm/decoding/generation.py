@@ -90,15 +90,15 @@ def generate_many(
     watch: Watch | Iterable[Watch | None] | None = None,
     hooks: Hooks = (),
     end_ids: int | Iterable[int] | None = None,
-    stop: Stop | None = None,
+    stop: Stop | Iterable[Stop | None] | None = None,
     drafts: bool = True,
     documents: Documents | Iterable[Documents | None] | None = None,
     memory: int | None = None,
 ) -> list[Generation]:
     """Return what `generate` gives for each prompt, in their order. A prefix that prompts share is computed once.
 
-    max_tokens, sampling, watch, documents: as in `generate`, given once or as a list with one for each prompt.
-    hooks, end_ids, stop, drafts: as in `generate`.
+    max_tokens, sampling, watch, stop, documents: as in `generate`, given once or as a list with one for each prompt.
+    hooks, end_ids, drafts: as in `generate`.
     memory: how many bytes the cache may take. Prompts run in waves that fit.
     """
     finished = generate_each(
@@ -127,7 +127,7 @@ def generate_each(
     watch: Watch | Iterable[Watch | None] | None = None,
     hooks: Hooks = (),
     end_ids: int | Iterable[int] | None = None,
-    stop: Stop | None = None,
+    stop: Stop | Iterable[Stop | None] | None = None,
     drafts: bool = True,
     documents: Documents | Iterable[Documents | None] | None = None,
     memory: int | None = None,
@@ -140,7 +140,8 @@ def generate_each(
     samplings: Sequence[Sampling | None] = for_each(sampling or Sampling.of(model), count, "sampling")
     watches: Sequence[Watch | None] = for_each(watch, count, "watch")
     arrangements: Sequence[Documents | None] = for_each(documents, count, "documents")
-    options = [_options(model, limits[i], samplings[i], end_ids, stop, drafts) for i in range(count)]
+    stops: Sequence[Stop | None] = for_each(stop, count, "stop")
+    options = [_options(model, limits[i], samplings[i], end_ids, stops[i], drafts) for i in range(count)]
     jobs = [_job(model, listed[i], options[i].max_tokens, watches[i], arrangements[i], i) for i in range(count)]
     call.check_reach(jobs)
     return _in_waves(call, jobs, options, memory)

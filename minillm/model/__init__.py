@@ -11,6 +11,7 @@ from minillm.model.documents import Documents, DocumentsMode
 from minillm.model.finite import NotFiniteError
 from minillm.model.sinks import SinkCache
 from minillm.model.source import Source
+from minillm.model.state import state_of
 from minillm.model.transformer import Transformer
 from minillm.model.watch import Focus, Watch, WatchResult
 
@@ -32,5 +33,6 @@ __all__ = [
     "Watch",
     "WatchResult",
     "common_prefix",
+    "state_of",
     "token_list",
 ]

@@ -14,14 +14,16 @@ from matplotlib.patches import Rectangle
 from minillm.analysis.retrieval import Detection, Outcome
 from minillm.analysis.retrieval.heads import EXPORTS, export
 from minillm.analysis.retrieval.judging import PASS_MARK
+from minillm.analysis.retrieval.outcomes import commonest_replies
 from minillm.analysis.retrieval.ranking import RETRIEVAL_THRESHOLD, TOP
 from minillm.analysis.retrieval.scoring import SCORES
-from minillm.report.figures import INK, SUCCESS, WIDTH, add_scale, heat_map
+from minillm.report.figures import BLUE, INK, ORANGE, SUCCESS, WIDTH, add_scale, curve, heat_map
 from minillm.report.page import Report
 
-DATA = ("heads.csv", "trials.jsonl", *EXPORTS)
-FIGURES = ("heads", "kv_heads", "accuracy")
+DATA = ("heads.csv", "trials.jsonl", "pass_rate.csv", "needle_attention.csv", *EXPORTS)
+FIGURES = ("heads", "kv_heads", "pass_rate", "accuracy", "needle_attention")
 PICKABLE_HEADS = 64
+SHOWN_NEEDLES = 50
 
 
 class Tile(NamedTuple):
@@ -38,6 +40,7 @@ def draw(detection: Detection, report: Report) -> None:
     config = detection.config
     export(detection, report.folder)
     report.values = {"threshold": RETRIEVAL_THRESHOLD, "pass_mark": PASS_MARK, "scores": SCORES, "top": TOP}
+    report.values |= {"shown_needles": SHOWN_NEEDLES, "commonest_replies": commonest_replies}
     if detection.ranking:
         with report.figure("heads", _height(config.n_heads, config.n_layers)) as axes:
             draw_heads(axes, detection)
@@ -45,9 +48,14 @@ def draw(detection: Detection, report: Report) -> None:
         with report.figure("kv_heads", _height(config.n_kv_heads, config.n_layers)) as axes:
             heat_map(axes, detection.rankings[detection.ranked_by].by_kv_head(config.n_kv_heads).T, "Best score")
             axes.set(xlabel="Layer", ylabel="KV head")
-    if any(outcome.verdict for outcome in detection.outcomes):
+    if detection.pass_rates:
+        with report.figure("pass_rate", 2.6) as axes:
+            draw_pass_rate(axes, detection)
         with report.figure("accuracy", 3.6) as axes:
             draw_accuracy(axes, detection.outcomes)
+    if len(detection.needle_attention) == 2:
+        with report.figure("needle_attention", 3.0) as axes:
+            draw_needle_attention(axes, detection)
     if "copy" in detection.rankings and detection.rankings["copy"].heads:
         report.data = _copies(detection)
 
@@ -86,6 +94,30 @@ def _copies(detection: Detection) -> dict[str, Any]:
             }
         )
     return {"heads": [f"{head.name} ({head.score:.2f})" for head in heads], "trials": trials}
+
+
+def draw_pass_rate(axes: Axes, detection: Detection) -> None:
+    """Draw the pass rate against the haystack's length."""
+    rates = detection.pass_rates
+    curve(axes, [rate.length for rate in rates], [rate.percent for rate in rates], "Passed", BLUE)
+    axes.set(xlabel="Haystack length (tokens)", ylabel="Trials passed (%)", ylim=(-4, 104))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
+def draw_needle_attention(axes: Axes, detection: Detection) -> None:
+    """Draw each top head's attention on the answer, in passed trials beside failed ones."""
+    names = [head.name for head in detection.ranking[:TOP]]
+    for (kind, attention), shift, colour in zip(
+        detection.needle_attention.items(), (-0.2, 0.2), (BLUE, ORANGE), strict=True
+    ):
+        mean, low, high = attention.by_head
+        places = np.arange(len(names)) + shift
+        axes.bar(places, mean, 0.38, color=colour, label=f"{attention.n_trials:,} {kind} trials")
+        axes.vlines(places, low, high, color=INK, linewidth=1)
+    axes.set_xticks(range(len(names)), names)
+    axes.set(xlabel="Layer-head, best first", ylabel="Share of attention on the answer", axisbelow=True)
+    axes.grid(True, axis="y")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
 
 
 def draw_accuracy(axes: Axes, outcomes: Sequence[Outcome]) -> None:

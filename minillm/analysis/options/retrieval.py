@@ -47,6 +47,24 @@ class TrialOptions(Seeded):
         About("Where the needles go. lattice shares the most work; percent is the paper's.", panel="Trials"),
     ] = "lattice"
     lengths: GridLengths = None
+    per_cell: Annotated[
+        int | None,
+        About(
+            "Needles tried in each cell of the grid; they take turns. Default: 3, or as many as it takes to try each.",
+            low=1,
+            panel="Trials",
+        ),
+    ] = None
+    prompt_format: Annotated[
+        str | Path | None,
+        About(
+            r"Your own wording, with {context} and {question} in it and \n for a line break; or a file that holds it.",
+            metavar="TEXT|FILE",
+            panel="Prompt",
+        ),
+    ] = None
+    system: Annotated[str | None, About("A system message.", metavar="TEXT", panel="Prompt")] = None
+    chat: Annotated[bool, About("Ask in the model's chat template, if it has one.", panel="Prompt")] = True
     gate: Annotated[
         Gate,
         About(
@@ -54,7 +72,7 @@ class TrialOptions(Seeded):
             panel="Trials",
         ),
     ] = "distinctive"
-    prime: Annotated[bool, About("Start the reply with the needle's words before the answer.", panel="Trials")] = True
+    prime: Annotated[bool, About("Start the reply with the needle's words before the answer.", panel="Prompt")] = True
     max_tokens: Annotated[int, About("The longest reply.", low=1, panel="Trials")] = 50
 
 

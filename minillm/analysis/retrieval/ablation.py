@@ -16,10 +16,11 @@ from minillm.analysis.retrieval.heads import HeadScores, heads_for, quick_heads
 from minillm.analysis.retrieval.judging import Verdict, judge, reply_options
 from minillm.analysis.retrieval.needles import COLUMNS, NEEDLES, Needle
 from minillm.analysis.retrieval.ranking import head_name
-from minillm.analysis.retrieval.trials import Plan, build_trials
+from minillm.analysis.retrieval.trials import Plan, Trial, build_trials
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep, analysis_call, in_groups
-from minillm.decoding import generate_each, generate_many
+from minillm.decoding import Generation, generate_each
+from minillm.endings import Ending
 from minillm.errors import MinillmError, check_range
 from minillm.hooks import Hook, Scope, Where, mask_heads_by_prompt
 from minillm.model import Head, Transformer
@@ -27,6 +28,7 @@ from minillm.text import Tokenizer
 
 COUNTS = (1, 2, 5, 10, 15, 20, 30, 50, 100)  # the curve has the last three of these below the top count
 USUAL_TOP = 10
+N_MEAN_NEEDLES = 6  # the needles that a head's mean output is taken on
 
 
 class Condition(NamedTuple):
@@ -62,12 +64,12 @@ class Ablation(Result):
     def recall(self, kind: str, count: int) -> Interval:
         """The recall, from 0 to 100, with `count` heads of this kind ("top" or "random") masked.
 
-        Random draws are averaged. The interval is over trials, so it holds for these needles and these draws.
+        Random draws are averaged. The interval resamples whole needles, and holds for these draws.
         """
         by_trial = [
             fmean(each.gated_recall for each in own) for own in zip(*self.verdicts_of(kind, count), strict=True)
         ]
-        return bootstrap(by_trial, seed=self.plan.settings.seed)
+        return bootstrap(by_trial, [trial.needle for trial in self.plan.trials], seed=self.plan.settings.seed)
 
     def by_control(self, count: int) -> list[float]:
         """The mean recall under each random draw of `count` heads."""
@@ -142,14 +144,13 @@ def ablate(model: Transformer, tokenizer: Tokenizer, options: AblateArguments, s
 
         def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
             masks = [each.heads for each in together] * (len(todo) if len(together) > 1 else 1)
-            prompts = [plan.trials[index].prompt_ids for index in todo for _ in together]
+            trials = [plan.trials[index] for index in todo for _ in together]
             hook = mask_heads_by_prompt(masks, mode, scope, means)
-            replies = generate_each(
-                model, prompts, hooks=[hook], max_tokens=plan.settings.max_tokens, **reply_options(model, tokenizer)
-            )
+            replies = _replies(model, tokenizer, trials, hook, plan.settings.max_tokens)
             return ((todo[place], [each.tokens for each in own]) for place, own in in_groups(replies, len(together)))
 
-        return sweep.map(name, [trial.prompt_ids for trial in plan.trials], work)
+        prompts = [trial.prompt_ids for trial in plan.trials]
+        return sweep.map(name, prompts, work, depends_on=Ending(model, tokenizer).end_ids)
 
     # Masks that leave the prompt alone can share its prefill.
     groups = [conditions] if scope == "decode" else [[each] for each in conditions]
@@ -169,7 +170,8 @@ def mean_outputs(
     config = model.config
     smaller = replace(
         plan.settings,
-        needles=needles,
+        needles=needles[:N_MEAN_NEEDLES],
+        per_cell=None,
         grid="lattice",
         lengths=2,
         max_length=max(plan.max_length // 2, SHORTEST_HAYSTACK),
@@ -183,15 +185,15 @@ def mean_outputs(
         sums[where.layer] += x.float().sum(0).cpu()
         counts[where.layer] += len(x)
 
-    prompts = [trial.prompt_ids for trial in others.trials]
-    generate_many(
-        model,
-        prompts,
-        hooks=[Hook("heads", add, scope=scope)],
-        max_tokens=plan.settings.max_tokens,
-        **reply_options(model, tokenizer),
-    )
+    list(_replies(model, tokenizer, others.trials, Hook("heads", add, scope=scope), plan.settings.max_tokens))
     return sums / counts
+
+
+def _replies(
+    model: Transformer, tokenizer: Tokenizer, trials: Sequence[Trial], hook: Hook, max_tokens: int
+) -> Iterator[tuple[int, Generation]]:
+    options = reply_options(model, tokenizer, [trial.needle for trial in trials])
+    return generate_each(model, [trial.prompt_ids for trial in trials], hooks=hook, max_tokens=max_tokens, **options)
 
 
 def _conditions(model: Transformer, scores: HeadScores, top: int, n_controls: int, seed: int) -> list[Condition]:

@@ -1,7 +1,9 @@
 """Finding the retrieval heads, and what a detection returns."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ from torch import Tensor
 
 from minillm.analysis.options.retrieval import DetectArguments, TrialOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run
+from minillm.analysis.retrieval.failures import NeedleAttention, PassRate, needle_attention, pass_rates
 from minillm.analysis.retrieval.judging import PASS_MARK
 from minillm.analysis.retrieval.outcomes import Outcome, run_trials
-from minillm.analysis.retrieval.ranking import RETRIEVAL_THRESHOLD, RankedHead, Ranking, head_name
+from minillm.analysis.retrieval.ranking import TOP, RankedHead, Ranking, head_name, is_retrieving
 from minillm.analysis.retrieval.scoring import SCORES
 from minillm.analysis.retrieval.trials import Plan, build_trials
 from minillm.analysis.sweep import Sweep, analysis_call
@@ -19,6 +22,9 @@ from minillm.errors import MinillmError, check_choice
 from minillm.model import Config, Transformer
 from minillm.text import Tokenizer
 from minillm.text.spelling import Piece, spell
+
+SHORT = 1 / 4  # Trials up to this share of the longest haystack run first, for a provisional ranking.
+PROVISIONAL_HEADS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +66,18 @@ class Detection(Result):
     def retrieval_heads(self) -> list[RankedHead]:
         """The heads whose copy score is above the paper's threshold of 0.1, best first."""
         heads = self.rankings["copy"].heads if "copy" in self.rankings else []
-        return [head for head in heads if head.score > RETRIEVAL_THRESHOLD]
+        return [head for head in heads if is_retrieving(head.score)]
+
+    @cached_property
+    def pass_rates(self) -> list[PassRate]:
+        """How many trials passed at each length of the haystack."""
+        return pass_rates(self.outcomes, self.run["settings"]["seed"])
+
+    @cached_property
+    def needle_attention(self) -> dict[str, NeedleAttention]:
+        """The top ten heads' attention on the answer, in the trials that "passed" and in those that "failed"."""
+        heads = [(head.layer, head.head) for head in self.ranking[:TOP]]
+        return needle_attention(self.outcomes, heads, self.run["settings"]["seed"])
 
     @property
     def why_no_ranking(self) -> str | None:
@@ -82,17 +99,6 @@ class Detection(Result):
             cause = "the model ended every reply without writing anything"
         return f"none of the {len(verdicts)} trials passed: {cause} ({query_score} needs no reply)"
 
-    def sample_replies(self, passed: bool, count: int) -> list[Outcome]:
-        """Return up to `count` trials that passed, or that failed. Each needle's commonest replies come first."""
-        ranked_replies: list[tuple[int, Outcome]] = []
-        for needle in self.plan.needles if self.plan else ():
-            own = [each for each in self.outcomes if each.passed == passed and each.trial.needle == needle]
-            replies = [(each.verdict.reply, each) for each in own if each.verdict]
-            common = Counter(reply for reply, _ in replies).most_common(count)
-            longest = dict(replies)
-            ranked_replies += enumerate(longest[reply] for reply, _ in common)
-        return [outcome for _, outcome in sorted(ranked_replies, key=lambda pair: pair[0])[:count]]
-
     def summary(self) -> dict[str, Any]:
         return {
             "n_layers": self.config.n_layers,
@@ -102,13 +108,32 @@ class Detection(Result):
             "input_file": self.input_file,
             "retrieval_heads": [head.name for head in self.retrieval_heads],
             "split_half": {name: ranking.split_half for name, ranking in self.rankings.items()},
+            "needle_attention": {name: each.mean._asdict() for name, each in self.needle_attention.items()},
             "why_no_ranking": self.why_no_ranking,
             "top_heads": [[head.name, head.score] for head in self.ranking],
         }
 
     def tables(self) -> dict[str, Rows]:
         tables = {"heads.csv": self._head_rows()} if self.rankings else {}
-        return tables | ({"trials.jsonl": map(self._trial_row, self.outcomes)} if self.outcomes else {})
+        if self.outcomes:
+            tables["trials.jsonl"] = map(self._trial_row, self.outcomes)
+        if self.pass_rates:
+            tables["pass_rate.csv"] = self._pass_rate_rows()
+        if self.needle_attention:
+            tables["needle_attention.csv"] = self._attention_rows()
+        return tables
+
+    def _pass_rate_rows(self) -> Rows:
+        for length, n_trials, n_passed, (percent, low, high) in self.pass_rates:
+            counts = {"length": length, "n_trials": n_trials, "n_passed": n_passed}
+            yield counts | {"percent": percent, "low": low, "high": high}
+
+    def _attention_rows(self) -> Rows:
+        for place, head in enumerate(self.ranking[:TOP]):
+            row: dict[str, Any] = {"layer": head.layer, "head": head.head}
+            for name, (_, (mean, low, high), _) in self.needle_attention.items():
+                row |= {name: mean[place], f"{name}_low": low[place], f"{name}_high": high[place]}
+            yield row
 
     def _head_rows(self) -> Rows:
         group = self.config.n_heads // self.config.n_kv_heads
@@ -141,25 +166,54 @@ class Detection(Result):
 @analysis_call(DetectArguments)
 def detect(model: Transformer, tokenizer: Tokenizer, options: DetectArguments, sweep: Sweep) -> Detection:
     """Hide facts in long texts, ask for them, and rank the heads by how they attend to the fact meanwhile."""
-    scores = list(SCORES if options.scores is None else dict.fromkeys(options.scores))
-    for name in scores or [""]:
-        check_choice("score", name, SCORES)
     plan = build_trials(tokenizer, model.config.context_limit, options.only(TrialOptions))
+    scores = _chosen_scores(options.scores, plan)
     run = sweep.begin(describe_run("detect", model, {**plan.describe(), "scores": scores}, template=plan.template))
-    outcomes = run_trials(model, tokenizer, plan, scores, sweep)
+    outcomes = _run_short_trials_first(model, tokenizer, plan, scores, sweep)
     answers = [tuple(trial.prompt_ids[trial.span.start : trial.span.stop]) for trial in plan.trials]
     spelled = {answer: spell(tokenizer, answer, mid_text=True) for answer in set(answers)}
     return Detection(run, model.config, rank(plan, outcomes), plan, outcomes, [spelled[each] for each in answers])
 
 
+def _chosen_scores(asked: Sequence[str] | None, plan: Plan) -> list[str]:
+    if asked is None:
+        return [name for name in SCORES if name != "query" or plan.wording.asks_last]
+    for name in asked or [""]:
+        check_choice("score", name, SCORES)
+    if "query" in asked and not plan.wording.asks_last:
+        raise MinillmError("the query score needs a {question} after the {context} in `prompt_format`")
+    return list(dict.fromkeys(asked))
+
+
+def _run_short_trials_first(
+    model: Transformer, tokenizer: Tokenizer, plan: Plan, scores: list[str], sweep: Sweep
+) -> list[Outcome]:
+    """Return the outcomes in the plan's order, and note a provisional ranking once the short trials have ended."""
+    is_short = [trial.length <= SHORT * plan.max_length for trial in plan.trials]
+    if not any(is_short):
+        return run_trials(model, tokenizer, plan, scores, sweep)
+    short_trials = list(compress(plan.trials, is_short))
+    short = run_trials(model, tokenizer, replace(plan, trials=short_trials), scores, sweep, "Short trials")
+    if (ranking := rank(plan, short).get(scores[0])) and ranking.heads:
+        best = ", ".join(f"{head.name} ({head.score:.2f})" for head in ranking.heads[:PROVISIONAL_HEADS])
+        sweep.note(f"Provisional ranking, from {len(short)} short trials: {best}")
+    elif SCORES[scores[0]].needs_reply:
+        sweep.note(f"No ranking so far: {sum(each.passed for each in short)} of {len(short)} short trials passed.")
+    long_trials = [trial for trial, is_done in zip(plan.trials, is_short, strict=True) if not is_done]
+    long = run_trials(model, tokenizer, replace(plan, trials=long_trials), scores, sweep, "Long trials")
+    stages = {True: iter(short), False: iter(long)}
+    return [next(stages[each]) for each in is_short]
+
+
 def rank(plan: Plan, outcomes: list[Outcome]) -> dict[str, Ranking]:
     """Rank the heads by each score. A score that needs a reply counts only the trials that passed."""
     rankings = {}
+    numbers = {needle: number for number, needle in enumerate(plan.needles)}
     for name in outcomes[0].scores:
         counted = [
             each for each in outcomes if (each.passed or not SCORES[name].needs_reply) and len(each.scores[name])
         ]
-        needles = [plan.needles.index(each.trial.needle) for each in counted]
+        needles = [numbers[each.trial.needle] for each in counted]
         units = needles if len(set(needles)) > 1 else range(len(counted))
         clusters = [unit for unit, each in zip(units, counted, strict=True) for _ in range(len(each.scores[name]))]
         if counted:

@@ -1,16 +1,17 @@
 """The text that needles are hidden in, and where it may be cut."""
 
-import re
 import textwrap
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+import regex
+
 from minillm.analysis.prose import paragraphs
 from minillm.analysis.records import read_prose
 from minillm.analysis.retrieval.needles import Needle
-from minillm.analysis.retrieval.prompts import wording_for
+from minillm.analysis.retrieval.prompts import usual_wording
 from minillm.analysis.words import find_phrase
 from minillm.errors import MinillmError
 from minillm.text import Tokenizer
@@ -20,10 +21,10 @@ LONGEST_WORD = 40  # in characters; a longer stretch is a script without spaces,
 LINE_WIDTH = 72
 BUILT_IN_PARAGRAPHS = 30_000  # about 1.5 million tokens
 
-_SENTENCE_END = re.compile(
-    r"""(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)[.!?।؟]["'”’»)]*(?=\s|$)|[。！？]+[”’」』）]*"""
-)
-_LAST_WORD = re.compile(r"\s+\S*$")
+# A full stop needs a space after it, as in a number it has none. The marks of Chinese and Japanese never have one.
+_CLOSERS = r"[\"'\p{Pf}\p{Pe}]*"
+SENTENCE_END = rf"(?<!\b(?:Mr|Mrs|Ms|Dr|St))[\p{{Sentence_Terminal}}།]{_CLOSERS}(?=\s|$)|[。！？]+{_CLOSERS}"
+_LAST_WORD = regex.compile(r"\s+\S*$")
 
 
 class Haystack:
@@ -36,7 +37,7 @@ class Haystack:
                 f"{name} has {len(self._token_ends):,} tokens, and {length:,} are needed: "
                 "give more text or a lower `max_length`"
             )
-        self._sentence_ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text))]
+        self._sentence_ends = [0, *(match.end() for match in regex.finditer(SENTENCE_END, text))]
         self.text = text[: self._token_ends[length - 1]].rstrip()
 
     def cut(self, n_tokens: int) -> int:
@@ -54,7 +55,12 @@ class Haystack:
         if start == offset or (end and self.tokens_before(end[0]) - self.tokens_before(start) <= LONGEST_SENTENCE):
             return start
         word = _LAST_WORD.search(self.text, max(start, offset - LONGEST_WORD), offset + 1)
-        return word.start() if word else offset
+        return word.start() if word else self._whole_character(offset)
+
+    def _whole_character(self, offset: int) -> int:
+        """Move an offset back until it parts no letter from its marks, as a token's end in Thai or Burmese may."""
+        nearby = regex.finditer(r"\X", self.text, pos=max(offset - LONGEST_WORD, 0), endpos=offset + 1)
+        return max(match.start() for match in nearby) if offset < len(self.text) else offset
 
 
 def load_haystack(
@@ -71,7 +77,7 @@ def load_haystack(
 
 
 def _generated(seed: int, needles: Sequence[Needle]) -> Iterator[str]:
-    for paragraph in islice(paragraphs(seed, wording_for(needles).language), BUILT_IN_PARAGRAPHS):
+    for paragraph in islice(paragraphs(seed, usual_wording(needles).language), BUILT_IN_PARAGRAPHS):
         if not any(needle.answer in paragraph and find_phrase(needle.answer, paragraph) for needle in needles):
             # Set like a plain-text book. On unbroken lines some heads score far higher than they do on one.
             lines = (textwrap.fill(line, LINE_WIDTH, break_on_hyphens=False) for line in paragraph.split("\n"))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,17 +21,18 @@ from minillm.analysis.records import line_error, read_json, read_text
 from minillm.analysis.results import SUMMARY, check_version
 from minillm.analysis.retrieval.detection import Detection, rank
 from minillm.analysis.retrieval.outcomes import run_trials
-from minillm.analysis.retrieval.ranking import RETRIEVAL_THRESHOLD, RankedHead, head_name
+from minillm.analysis.retrieval.ranking import RankedHead, head_name, is_retrieving
 from minillm.analysis.retrieval.trials import build_trials
 from minillm.analysis.stored import StoredResult
 from minillm.analysis.sweep import Sweep
+from minillm.endings import Ending
 from minillm.errors import MinillmError
-from minillm.model import Config, Head, Transformer
+from minillm.model import Config, Head, Transformer, state_of
 from minillm.text import Tokenizer
 
 EXPORTS = ("head_score.json", "top_heads.json", "kv_heads.tsv")
 QUICK_CONTEXT = 1024
-QUICK_TRIALS = TrialOptions(lengths=4, max_tokens=64)  # The answers fit even if each byte is a token.
+QUICK_TRIALS = TrialOptions(lengths=2, max_tokens=64)  # The answers fit even if each byte is a token.
 _NAME = re.compile(r"(\d{1,4})-(\d{1,4})")
 
 
@@ -62,6 +64,9 @@ class HeadScores:
         table[tuple(zip(*self.scores, strict=True))] = table.new_tensor(list(self.scores.values()))
         return table
 
+
+# By model: what `quick_heads` went by, and what it found.
+_found: WeakKeyDictionary[Transformer, tuple[object, HeadScores]] = WeakKeyDictionary()
 
 HeadSource = (
     str
@@ -109,16 +114,26 @@ def head_scores(source: HeadSource) -> HeadScores:
 
 
 def quick_heads(model: Transformer, tokenizer: Tokenizer, sweep: Sweep) -> HeadScores:
-    """Find retrieval heads for an analysis whose user has given none, in 30 short trials.
+    """Find retrieval heads for an analysis whose user has given none, in 36 short trials.
 
-    They go by the copy score, or by query-focused mass if the model passes no trial.
+    They go by the copy score, or by query-focused mass if the model passes no trial. They are found once for a model,
+    and again only if it has changed.
     """
+    state = state_of(model)
+    conditions = state, tokenizer, Ending(model, tokenizer).end_ids
+    # A torch hook may act otherwise each time, and some weights do not show that they were edited.
+    if model not in _found or _found[model][0] != conditions or state.custom_code or state.hides_edits:
+        _found[model] = conditions, _detect_quickly(model, tokenizer, sweep)
+    return _found[model][1]
+
+
+def _detect_quickly(model: Transformer, tokenizer: Tokenizer, sweep: Sweep) -> HeadScores:
     plan = build_trials(tokenizer, min(model.config.context_limit, QUICK_CONTEXT), QUICK_TRIALS)
     rankings = rank(plan, run_trials(model, tokenizer, plan, ["copy", "query"], sweep))
     copying = rankings["copy"].heads if "copy" in rankings else []
     return HeadScores(
         scores={(head.layer, head.head): head.score for head in copying or rankings["query"].heads},
-        retrieval_heads=frozenset((head.layer, head.head) for head in copying if head.score > RETRIEVAL_THRESHOLD),
+        retrieval_heads=frozenset((head.layer, head.head) for head in copying if is_retrieving(head.score)),
         shape=(model.config.n_layers, model.config.n_heads),
         needles=tuple(plan.describe()["needles"]),
     )
@@ -134,7 +149,10 @@ def export(detection: Detection, folder: Path) -> None:
         (folder / "head_score.json").write_text(json.dumps(by_trial) + "\n")
     heads = sorted(ranking.by_head.values(), key=lambda head: -head.score)
     (folder / "top_heads.json").write_text(json.dumps([[head.name, head.score] for head in heads]) + "\n")
-    np.savetxt(folder / "kv_heads.tsv", ranking.by_kv_head(detection.config.n_kv_heads), "%.6g", delimiter="\t")
+    gates = ranking.by_kv_head(detection.config.n_kv_heads)
+    if detection.ranked_by != "copy":  # DuoAttention clips to between 0 and 1, which would make all large values tie.
+        gates = gates.clamp(min=0) / gates.abs().max()
+    np.savetxt(folder / "kv_heads.tsv", gates, "%.6g", delimiter="\t")
 
 
 def extent(heads: Iterable[Head]) -> tuple[int, int]:
@@ -158,7 +176,7 @@ def _from_file(path: Path) -> HeadScores:
         raise
     except (TypeError, ValueError, KeyError):
         raise MinillmError(f'{path} holds neither {{"l-h": [scores]}} nor [["l-h", score]], nor a detection') from None
-    retrieving = frozenset(head for head, score in scores.items() if score > RETRIEVAL_THRESHOLD)
+    retrieving = frozenset(head for head, score in scores.items() if is_retrieving(score))
     return HeadScores(scores, retrieving, extent(scores))
 
 

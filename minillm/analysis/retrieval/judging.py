@@ -1,17 +1,30 @@
 """When a reply ends, and whether it holds the answer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import regex
+
 from minillm.analysis.options.retrieval import Gate
+from minillm.analysis.retrieval.haystack import SENTENCE_END
 from minillm.analysis.retrieval.needles import Needle
-from minillm.analysis.words import distinctive_words, recall, words
+from minillm.analysis.words import distinctive_words, find_phrase, recall, words
 from minillm.decoding import Sampling
 from minillm.endings import Ending
 from minillm.model import Transformer
 from minillm.text import Tokenizer
 
 PASS_MARK = 50  # a trial passes with a recall strictly above this
+
+_MOVED_ON = regex.compile(
+    rf"""
+    (?:{SENTENCE_END})[^\S\n]*\n  # A line ends with its sentence.
+    | [^\s:：]\s*\n\s*\n  # A paragraph ends, and no colon announces more.
+    | \S\s*\n(?:Question:|问题：)  # A model without a template asks itself the next question.
+    """,
+    regex.VERBOSE,
+)
 
 
 class Verdict(NamedTuple):
@@ -28,14 +41,36 @@ class Verdict(NamedTuple):
         return self.gated_recall > PASS_MARK
 
 
-def reply_options(model: Transformer, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return the keywords of `generate` for a needle trial, whose reply is one greedy line."""
-    return {"sampling": Sampling.greedy(), **Ending(model, tokenizer, one_line=True).keywords}
+def is_over(needle: Needle, reply: str) -> bool:
+    """True once a reply has given its answer, right or wrong.
+
+    A line break alone ends nothing, since a model copies the haystack's wrapping into the middle of its sentences.
+    """
+    # The letter stands for what may follow: a reply of "4812" could still become "48123".
+    holds_whole_answer = find_phrase(needle.answer, reply + "x", ignore_case=True)
+    return bool(holds_whole_answer or _MOVED_ON.search(reply))
+
+
+def reply_options(model: Transformer, tokenizer: Tokenizer, needles: Sequence[Needle]) -> dict[str, Any]:
+    """Return the keywords of `generate_many` for prompts that ask for these needles, one each."""
+
+    def stop(needle: Needle, reply_ids: Sequence[int]) -> bool:
+        return is_over(needle, _text(tokenizer, reply_ids))
+
+    return {
+        "sampling": Sampling.greedy(),
+        "end_ids": Ending(model, tokenizer).end_ids,
+        "stop": [partial(stop, needle) for needle in needles],
+    }
 
 
 def judge(tokenizer: Tokenizer, needle: Needle, reply_ids: Sequence[int], gate: Gate = "distinctive") -> Verdict:
     """Measure how much of the needle's answer a reply holds. `gate` chooses the words that decide a pass."""
-    reply = tokenizer.decode(reply_ids, skip_special=True, mid_text=True)
+    reply = _text(tokenizer, reply_ids)
     plain = recall(words(needle.answer), reply)
     distinctive = recall(distinctive_words(needle.answer, needle.question), reply)
     return Verdict(list(reply_ids), reply, plain, distinctive, plain if gate == "paper" else distinctive)
+
+
+def _text(tokenizer: Tokenizer, reply_ids: Sequence[int]) -> str:
+    return tokenizer.decode(reply_ids, skip_special=True, mid_text=True)

@@ -1,7 +1,10 @@
 """The facts that are hidden in the haystack."""
 
+import re
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 from minillm.analysis.records import FileRecord, Layout, Reader, as_typed
@@ -21,18 +24,17 @@ class Needle:
 
     def __post_init__(self) -> None:
         for field, column in zip(("text", "question", "answer"), COLUMNS, strict=True):
-            # A reply ends at its first line break, so an answer must be on one line.
             value = " ".join(as_typed(getattr(self, field)).split())
             if not words(value):
                 raise MinillmError(f"{column} has no words")
             object.__setattr__(self, field, value)
 
+        # The paper's own third answer has a capital that its needle lacks. The needle's spelling is what gets copied.
         answer = f"the answer (real_needle) {self.answer!r}"
-        count = len(find_phrase(self.answer, self.text))
-        if count == 0 and find_phrase(self.answer.lower(), self.text.lower()):
-            raise MinillmError(f"{answer} has other letter case in the needle")
-        if count != 1:
-            raise MinillmError(f"{answer} must occur once in the needle, word for word, not {count} times")
+        starts = find_phrase(self.answer, self.text) or find_phrase(self.answer, self.text, ignore_case=True)
+        if len(starts) != 1:
+            raise MinillmError(f"{answer} must occur once in the needle, word for word, not {len(starts)} times")
+        object.__setattr__(self, "answer", self.text[starts[0] : starts[0] + len(self.answer)])
         if find_phrase(self.answer, self.question):
             raise MinillmError(f"{answer} is given away by the question")
 
@@ -41,61 +43,14 @@ class Needle:
         return find_phrase(self.answer, self.text)[0]
 
 
-# Invented, so that no model can know them.
-NEEDLES = (
-    Needle(
-        "The keeper of the Varnholt lighthouse hides the spare key under a cracked blue teapot behind the coal shed.",
-        "Where does the keeper of the Varnholt lighthouse hide the spare key?",
-        "under a cracked blue teapot behind the coal shed",
-    ),
-    Needle(
-        "The prize at the Oddery spring fair was a brass telescope, two jars of plum jam and a wooden flute.",
-        "What was the prize at the Oddery spring fair?",
-        "a brass telescope, two jars of plum jam and a wooden flute",
-    ),
-    Needle(
-        "Captain Ilvane refuses to sail on Tuesdays because her compass once froze during a storm near the salt "
-        "islands.",
-        "Why does Captain Ilvane refuse to sail on Tuesdays?",
-        "her compass once froze during a storm near the salt islands",
-    ),
-)
-NEEDLE_SETS = {
-    "literal": NEEDLES,
-    # For ablation, which must not be judged on the needles that chose the heads.
-    "held-out": (
-        Needle(
-            "The motto of the Quillon orchestra is purple canoes frighten brave penguins.",
-            "What is the motto of the Quillon orchestra?",
-            "purple canoes frighten brave penguins",
-        ),
-        Needle(
-            "The title of the last novel by Ezra Trebbin is Pickled Walnuts from Jupiter.",
-            "What is the title of the last novel by Ezra Trebbin?",
-            "Pickled Walnuts from Jupiter",
-        ),
-        Needle(
-            "The password of the Osprey rowing club is nineteen silver lizards dancing backwards.",
-            "What is the password of the Osprey rowing club?",
-            "nineteen silver lizards dancing backwards",
-        ),
-    ),
-    # No word of a question is in its needle, so the model has to match by meaning.
-    "indirect": (
-        Needle("Zorvath Quimby climbed Mount Everest twice.", "Who is a mountaineer?", "Zorvath Quimby"),
-        Needle("Ottoline Brask owns three camels and a zebra.", "Who keeps exotic animals?", "Ottoline Brask"),
-        Needle("Ignatius Vell flew a rocket around Mars.", "Who has been to space?", "Ignatius Vell"),
-    ),
-    "chinese": (
-        Needle(
-            "雾崖灯塔的守塔人把备用钥匙藏在裂缝的蓝瓷茶壶底。",
-            "雾崖灯塔的守塔人把备用钥匙藏在哪里？",
-            "裂缝的蓝瓷茶壶底",
-        ),
-        Needle("鹿鸣镇春季庙会的奖品是黄铜望远镜和两罐梅酱。", "鹿鸣镇春季庙会的奖品是什么？", "黄铜望远镜和两罐梅酱"),
-        Needle("岚船长星期二拒绝出海是因为罗盘曾被暴雪冻住。", "岚船长为什么星期二拒绝出海？", "罗盘曾被暴雪冻住"),
-    ),
-}
+def _built_in(sentence: str, question: str) -> Needle:
+    before, answer, after = re.split("[{}]", sentence)
+    return Needle(before + answer + after, question, answer)
+
+
+_BUILT_IN = tomllib.loads(files(__package__).joinpath("needles.toml").read_text(encoding="utf-8"))
+NEEDLE_SETS = {name: tuple(_built_in(*pair) for pair in pairs) for name, pairs in _BUILT_IN.items()}
+NEEDLES = NEEDLE_SETS["literal"]
 
 
 def needles_from(given: str | Path | Sequence[Needle] | None) -> tuple[Needle, ...]:

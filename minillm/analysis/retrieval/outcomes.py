@@ -1,6 +1,7 @@
 """Running the trials. One pass over each haystack serves the reply and every score."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from minillm.analysis.retrieval.scoring import SCORES, Evidence, copies_in
 from minillm.analysis.retrieval.trials import Plan, Trial
 from minillm.analysis.sweep import Sweep, in_groups
 from minillm.decoding import Generation, generate_each
+from minillm.endings import Ending
 from minillm.model import Focus, Transformer, Watch
 from minillm.text import Tokenizer
 
@@ -23,14 +25,27 @@ class Outcome:
     verdict: Verdict | None  # None if no score needed a reply
     scores: dict[str, Tensor]  # [observation, layer, head]
     copied: Tensor | None  # [layer, head, answer token], with the copy score
+    attention: Tensor | None  # [layer, head]: the mean weight on the answer while the reply should be writing it
 
     @property
     def passed(self) -> bool:
         return self.verdict is not None and self.verdict.passed
 
 
+def commonest_replies(outcomes: Iterable[Outcome], count: int) -> list[Outcome]:
+    """Return one outcome for each of the `count` commonest replies."""
+    replies = [(each.verdict.reply, each) for each in outcomes if each.verdict]
+    last_with = dict(replies)
+    return [last_with[reply] for reply, _ in Counter(reply for reply, _ in replies).most_common(count)]
+
+
 def run_trials(
-    model: Transformer, tokenizer: Tokenizer, plan: Plan, scores: Sequence[str], sweep: Sweep | None = None
+    model: Transformer,
+    tokenizer: Tokenizer,
+    plan: Plan,
+    scores: Sequence[str],
+    sweep: Sweep | None = None,
+    stage: str = "Trials",
 ) -> list[Outcome]:
     """Run a plan's trials, and return their outcomes in order. `scores` names entries of SCORES, such as "copy"."""
     chosen = {name: SCORES[name] for name in scores}
@@ -38,28 +53,37 @@ def run_trials(
 
     def runs_of(trial: Trial) -> list[tuple[list[int], int, Watch]]:
         """Return (prompt, max_tokens, watch) for the trial, and for its null question if a score is calibrated."""
-        watch = Watch(**{key: value for score in chosen.values() for key, value in score.watch(trial).items()})
+        wanted = {key: value for score in chosen.values() for key, value in score.watch(trial).items()}
+        if needs_reply:
+            wanted["spans"] = {"answer": trial.span}
+        watch = Watch(**wanted)
         runs = [(trial.prompt_ids, plan.settings.max_tokens if needs_reply else 1, watch)]
         if watch.focus:
-            start = trial.focus.queries.start
+            start = watch.focus.queries.start
             null_ids = trial.prompt_ids[:start] + trial.null_question
-            runs.append((null_ids, 1, Watch(focus=Focus(range(start, len(null_ids)), trial.focus.keys))))
+            runs.append((null_ids, 1, Watch(focus=Focus(range(start, len(null_ids)), watch.focus.keys))))
         return runs
 
     def measured(trial: Trial, reply: Generation, null: Generation | None = None) -> list[Any]:
         assert reply.attention
         evidence = Evidence(trial, reply.tokens, reply.attention, null.focus if null else None)
         values = {name: score.measure(evidence) for name, score in chosen.items()}
-        return [reply.tokens, values, copies_in(evidence) if "copy" in chosen else None]
+        # Later steps are left out, or a wrong reply that rambles on would lower the mean by its length alone.
+        attention = reply.attention.mass["answer"][: len(trial.span)].mean(0) if needs_reply else None
+        return [reply.tokens, values, copies_in(evidence) if "copy" in chosen else None, attention]
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
-        prompts, limits, watches = zip(*(run for index in todo for run in runs_of(plan.trials[index])), strict=True)
-        replies = generate_each(model, prompts, max_tokens=limits, watch=watches, **reply_options(model, tokenizer))
-        for place, own in in_groups(replies, len(prompts) // len(todo)):
-            yield todo[place], measured(plan.trials[todo[place]], *own)
+        trials = [plan.trials[index] for index in todo]
+        runs = [(trial.needle, *run) for trial in trials for run in runs_of(trial)]
+        needles, prompts, limits, watches = zip(*runs, strict=True)
+        options = reply_options(model, tokenizer, needles)
+        replies = generate_each(model, prompts, max_tokens=limits, watch=watches, **options)
+        for place, own in in_groups(replies, len(runs) // len(todo)):
+            yield todo[place], measured(trials[place], *own)
 
-    results = (sweep or Sweep()).map("Trials", [trial.prompt_ids for trial in plan.trials], work)
+    all_prompts = [trial.prompt_ids for trial in plan.trials]
+    results = (sweep or Sweep()).map(stage, all_prompts, work, depends_on=Ending(model, tokenizer).end_ids)
     return [
-        Outcome(trial, judge(tokenizer, trial.needle, ids, plan.settings.gate) if needs_reply else None, values, copies)
-        for trial, (ids, values, copies) in zip(plan.trials, results, strict=True)
+        Outcome(trial, judge(tokenizer, trial.needle, ids, plan.settings.gate) if needs_reply else None, *rest)
+        for trial, (ids, *rest) in zip(plan.trials, results, strict=True)
     ]

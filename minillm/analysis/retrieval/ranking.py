@@ -75,6 +75,11 @@ class Ranking:
         return self.scores.view(len(self.scores), n_kv_heads, -1).amax(-1)
 
 
+def is_retrieving(copy_score: float) -> bool:
+    """True above the paper's threshold. A mean of exactly 0.1 is not, even where its sum has been rounded up."""
+    return round(copy_score, 12) > RETRIEVAL_THRESHOLD
+
+
 def overlap(first: Tensor, second: Tensor, count: int) -> float:
     """Return the fraction of their `count` best heads that two tables share. Only scores above 0 count."""
 

@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from minillm.analysis.options.retrieval import SHORTEST_HAYSTACK, TrialOptions
-from minillm.analysis.retrieval.grids import GRIDS, Cell
+from minillm.analysis.retrieval.grids import GRIDS, Cell, needles_per_cell, rotate
 from minillm.analysis.retrieval.haystack import Haystack, load_haystack
 from minillm.analysis.retrieval.needles import COLUMNS, Needle, needles_from
-from minillm.analysis.retrieval.prompts import NULL_QUESTION, Surroundings, reply_start, wording_for, write_prompts
+from minillm.analysis.retrieval.prompts import (
+    NULL_QUESTION,
+    Surroundings,
+    Wording,
+    reply_start,
+    wording_for,
+    write_prompts,
+)
 from minillm.errors import MinillmError
 from minillm.model import Focus
 from minillm.text import Tokenizer
@@ -35,7 +42,7 @@ class Trial:
     reply_start: str  # the words that are put in the model's mouth, at the end of the prompt
     prompt_ids: list[int]
     span: range  # the answer's tokens in the prompt
-    focus: Focus  # from the question onto the needle
+    focus: Focus | None  # from the question onto the needle; None if the question comes first
     null_question: list[int]  # the tokens that take the question's place for calibration
 
 
@@ -46,6 +53,7 @@ class Plan:
     trials: list[Trial]
     settings: TrialOptions
     needles: tuple[Needle, ...]
+    wording: Wording
     max_length: int
     haystack_text: str
     template: dict[str, str | None]  # the chat template, and the whole prompt around a placeholder haystack
@@ -58,13 +66,14 @@ class Plan:
             "haystack": "built-in" if self.settings.haystack is None else Path(self.settings.haystack).name,
             "haystack_sha256": hashlib.sha256(self.haystack_text.encode()).hexdigest(),
             "max_length": self.max_length,
+            "prompt_format": self.settings.prompt_format and self.wording.format,
         }
 
 
 def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOptions) -> Plan:
     """Write the prompts for a model whose context holds `context_limit` tokens."""
     needles = needles_from(settings.needles)
-    wording = wording_for(needles)
+    wording = wording_for(tokenizer, needles, settings)
     starts = {needle: reply_start(tokenizer, needle, wording) if settings.prime else "" for needle in needles}
     frames = [write_prompts(tokenizer, each, each.question, [_BLANK], starts[each], wording)[0] for each in needles]
     for needle, (_, _, span, _) in zip(needles, frames, strict=True):
@@ -77,7 +86,8 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
     max_length = _max_length(settings.max_length, context_limit, reserved)
 
     cells = list(GRIDS[settings.grid](max_length, *filter(None, [settings.lengths])))
-    if (total := len(needles) * sum(cell.length + reserved for cell in cells)) > MAX_PROMPT_TOKENS:
+    per_cell = needles_per_cell(len(needles), len({cell.position for cell in cells}), settings.per_cell)
+    if (total := per_cell * sum(cell.length + reserved for cell in cells)) > MAX_PROMPT_TOKENS:
         raise MinillmError(
             f"the prompts would have {total:,} tokens in all, and the limit is {MAX_PROMPT_TOKENS:,}: "
             "use fewer needles or a lower `max_length`"
@@ -88,10 +98,18 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
         logger.info(
             "Only %d of the grid's %d cells give different prompts; the rest are left out.", len(places), len(cells)
         )
+    offsets = sorted({offset for offset, _ in places})
+    turns = dict(zip(offsets, rotate(len(needles), len(offsets), settings.per_cell, settings.seed), strict=True))
+    shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
+    trials: list[Trial] = []
+    for number, needle in enumerate(needles):
+        own = {(offset, end): cell for (offset, end), cell in places.items() if number in turns[offset]}
+        trials += _trials(tokenizer, haystack, own, needle, starts[needle], wording, shared_ints)
     return Plan(
-        trials=list(_trials(tokenizer, haystack, places, starts)),
+        trials=trials,
         settings=settings,
         needles=needles,
+        wording=wording,
         max_length=max_length,
         haystack_text=haystack.text,
         template={"chat_template": tokenizer.chat_template, "prompt": frames[0].text},
@@ -118,23 +136,27 @@ def _places(haystack: Haystack, cells: list[Cell]) -> dict[tuple[int, int], Cell
 
 
 def _trials(
-    tokenizer: Tokenizer, haystack: Haystack, places: dict[tuple[int, int], Cell], starts: dict[Needle, str]
+    tokenizer: Tokenizer,
+    haystack: Haystack,
+    places: dict[tuple[int, int], Cell],
+    needle: Needle,
+    start: str,
+    wording: Wording,
+    shared_ints: list[int],
 ) -> Iterator[Trial]:
     surroundings = [Surroundings(haystack.text[:offset], haystack.text[offset:end]) for offset, end in places]
-    shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
-    wording = wording_for(list(starts))
-    for needle, start in starts.items():
-        prompts = write_prompts(tokenizer, needle, needle.question, surroundings, start, wording)
-        (null,) = write_prompts(tokenizer, needle, NULL_QUESTION, [_BLANK], start, wording)
-        for ((offset, end), cell), prompt in zip(places.items(), prompts, strict=True):
-            yield Trial(
-                needle=needle,
-                length=cell.length,
-                depth=cell.depth,
-                achieved_depth=100 * haystack.tokens_before(offset) / max(haystack.tokens_before(end), 1),
-                reply_start=start,
-                prompt_ids=[shared_ints[token] for token in prompt.ids],
-                span=prompt.answer,
-                focus=prompt.focus,
-                null_question=null.ids[null.focus.queries.start : null.focus.queries.stop],
-            )
+    prompts = write_prompts(tokenizer, needle, needle.question, surroundings, start, wording)
+    (null,) = write_prompts(tokenizer, needle, NULL_QUESTION, [_BLANK], start, wording)
+    null_question = null.ids[null.focus.queries.start : null.focus.queries.stop] if null.focus else []
+    for ((offset, end), cell), prompt in zip(places.items(), prompts, strict=True):
+        yield Trial(
+            needle=needle,
+            length=cell.length,
+            depth=cell.depth,
+            achieved_depth=100 * haystack.tokens_before(offset) / max(haystack.tokens_before(end), 1),
+            reply_start=start,
+            prompt_ids=[shared_ints[token] for token in prompt.ids],
+            span=prompt.answer,
+            focus=prompt.focus,
+            null_question=null_question,
+        )
