@@ -13,9 +13,11 @@ import torch
 import minillm
 from minillm.analysis.options.retrieval import Grid, TrialOptions
 from minillm.analysis.retrieval import Trial, build_trials
+from minillm.analysis.retrieval.judging import reply_options
 from minillm.analysis.retrieval.scoring import copied
 from minillm.checkpoint.config import read_config
-from minillm.endings import Ending
+from minillm.model import Transformer
+from minillm.text import Tokenizer
 from scripts.measure import heading, require, row, run_process, seconds, seconds_and_peak
 from scripts.peers import Transformers
 
@@ -30,10 +32,11 @@ with torch.inference_mode():
 """
 
 
-def papers_trial(peer: Transformers, ending: Ending, trial: Trial) -> list[int]:
+def papers_trial(peer: Transformers, model: Transformer, tokenizer: Tokenizer, trial: Trial) -> list[int]:
     """SDPA prefill, then eager decoding with attentions. Unlike the paper's code, it scores all heads at once."""
     cache = peer.prefill(trial.prompt_ids[:-1])
-    reply, strongest = peer.decode(cache, trial.prompt_ids[-1], 50, 1, ending.end_ids, ending.stop)
+    ending = reply_options(model, tokenizer, [trial.needle])  # Its replies end where ours do.
+    reply, strongest = peer.decode(cache, trial.prompt_ids[-1], 50, 1, ending["end_ids"], ending["stop"][0])
     copied(trial.prompt_ids, trial.span, reply, torch.stack(strongest)[..., 0].cpu())
     return reply
 
@@ -49,7 +52,7 @@ def detection(title: str, folder: Path, dtype: torch.dtype, grids: list[Grid], n
     columns = ["trials", "minillm", "peak memory", "paper's procedure", "ratio", "sampled replies that are the same"]
     heading(f"{title}, `minillm detect`; the baseline is scaled up from {n_sampled} trials", "grid", *columns)
     tokenizer = minillm.load_tokenizer(folder)
-    ending = Ending(minillm.load_model(folder), tokenizer, one_line=True)
+    model = minillm.load_model(folder)
     peer = Transformers(folder, dtype)
     for grid in grids:
         with tempfile.TemporaryDirectory() as out:
@@ -59,7 +62,7 @@ def detection(title: str, folder: Path, dtype: torch.dtype, grids: list[Grid], n
         trials = build_trials(tokenizer, read_config(folder).context_limit, TrialOptions(grid=grid)).trials
         sample, replies = even_sample(trials, n_sampled), list[list[int]]()
         require(all(records[i]["prompt_ids"] == trials[i].prompt_ids for i in sample), "the prompts differ")
-        replay = partial(papers_trial, peer, ending)
+        replay = partial(papers_trial, peer, model, tokenizer)
         replay(trials[sample[0]])  # to warm up
         theirs = seconds(partial(replies.extend, (replay(trials[i]) for i in sample))) * len(trials) / len(sample)
         n_same = sum(records[i]["reply_ids"] == reply for i, reply in zip(sample, replies, strict=True))

@@ -15,7 +15,6 @@ import minillm_kernels as kernels
 from minillm.analysis import retrieval
 from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.retrieval.scoring import SCORES
-from minillm.endings import Ending
 from minillm.model import Transformer
 from minillm_kernels import devices, memory
 from scripts.bench_commands import even_sample, papers_trial
@@ -113,8 +112,7 @@ def detection(model: Transformer, peer: Transformers, folder: Path, max_length: 
     )
     ours = seconds(partial(retrieval.run_trials, model, tokenizer, plan, list(SCORES)))
     sample = [plan.trials[index] for index in even_sample(plan.trials, n_sampled)]
-    ending = Ending(model, tokenizer, one_line=True)
-    theirs = seconds(lambda: [papers_trial(peer, ending, trial) for trial in sample])
+    theirs = seconds(lambda: [papers_trial(peer, model, tokenizer, trial) for trial in sample])
     theirs *= len(plan.trials) / len(sample)
     row(f"{max_length:,}", f"{ours:.1f}", f"{theirs:,.0f}", f"{theirs / ours:.1f}")
 

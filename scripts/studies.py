@@ -52,6 +52,7 @@ def pointing(model: Transformer, tokenizer: Tokenizer) -> None:
         trial, reply = outcome.trial, outcome.verdict.reply_ids
         found = rollout.Rollout.of(recording.read(trial.prompt_ids, reply))
         rows = torch.stack([recording.reply_rows(layer) for layer in range(model.config.n_layers)], 1)
+        assert trial.focus
         end, needle = trial.focus.queries.start, trial.focus.keys
         text = range(end - trial.length - len(needle), end)
         steps = [

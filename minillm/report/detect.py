@@ -1,5 +1,6 @@
 """The report of a detection."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -24,6 +25,7 @@ DATA = ("heads.csv", "trials.jsonl", "pass_rate.csv", "needle_attention.csv", *E
 FIGURES = ("heads", "kv_heads", "pass_rate", "accuracy", "needle_attention")
 PICKABLE_HEADS = 64
 SHOWN_NEEDLES = 50
+BANDS = 4  # of length and of depth, where cells are pooled
 
 
 class Tile(NamedTuple):
@@ -33,6 +35,7 @@ class Tile(NamedTuple):
     top: float
     bottom: float
     accuracy: float  # percent of trials that passed
+    n_trials: int
 
 
 def draw(detection: Detection, report: Report) -> None:
@@ -41,6 +44,7 @@ def draw(detection: Detection, report: Report) -> None:
     export(detection, report.folder)
     report.values = {"threshold": RETRIEVAL_THRESHOLD, "pass_mark": PASS_MARK, "scores": SCORES, "top": TOP}
     report.values |= {"shown_needles": SHOWN_NEEDLES, "commonest_replies": commonest_replies}
+    report.values["is_pooled"] = needles_take_turns(detection.outcomes)
     if detection.ranking:
         with report.figure("heads", _height(config.n_heads, config.n_layers)) as axes:
             draw_heads(axes, detection)
@@ -107,9 +111,8 @@ def draw_pass_rate(axes: Axes, detection: Detection) -> None:
 def draw_needle_attention(axes: Axes, detection: Detection) -> None:
     """Draw each top head's attention on the answer, in passed trials beside failed ones."""
     names = [head.name for head in detection.ranking[:TOP]]
-    for (kind, attention), shift, colour in zip(
-        detection.needle_attention.items(), (-0.2, 0.2), (BLUE, ORANGE), strict=True
-    ):
+    for kind, shift, colour in (("passed", -0.2, BLUE), ("failed", 0.2, ORANGE)):
+        attention = detection.needle_attention[kind]
         mean, low, high = attention.by_head
         places = np.arange(len(names)) + shift
         axes.bar(places, mean, 0.38, color=colour, label=f"{attention.n_trials:,} {kind} trials")
@@ -133,15 +136,37 @@ def draw_accuracy(axes: Axes, outcomes: Sequence[Outcome]) -> None:
     axes.set_xticks(range(len(lengths)), [f"{n:,}" if lengths[-1] < 10_000 else f"{n / 1000:.3g}K" for n in lengths])
     axes.tick_params("x", labelsize=8)
     add_scale(axes, mesh, "Trials passed (%)")
+    if needles_take_turns(outcomes):
+        axes.set_xlabel("Haystack length (tokens, up to)")
+        for tile in tiles:
+            centre = lengths.index(tile.length), (tile.top + tile.bottom) / 2
+            colour = "white" if abs(tile.accuracy - 50) > 35 else INK
+            axes.text(*centre, f"{tile.accuracy:.0f}% of {tile.n_trials}", color=colour, ha="center", va="center")
 
 
 def accuracy_tiles(outcomes: Sequence[Outcome]) -> Iterator[Tile]:
-    """Yield a tile for each length and depth. A length's tiles fill its column, however many depths it has."""
+    """Yield a tile for each length and depth. A length's tiles fill its column, however many depths it has.
+
+    Where the needles take turns, neighbouring cells are pooled. Otherwise a hard needle would look like a hard depth.
+    """
+    lengths = sorted({outcome.trial.length for outcome in outcomes})
+    is_pooled = needles_take_turns(outcomes)
     passes: dict[int, dict[float, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for outcome in outcomes:
-        passes[outcome.trial.length][outcome.trial.depth].append(outcome.passed)
+        length, depth = outcome.trial.length, outcome.trial.depth
+        if is_pooled:
+            band = lengths.index(length) * BANDS // len(lengths)
+            length = lengths[math.ceil((band + 1) * len(lengths) / BANDS) - 1]
+            depth = (min(depth * BANDS // 100, BANDS - 1) + 0.5) * 100 / BANDS
+        passes[length][depth].append(outcome.passed)
     for length, column in passes.items():
         depths = sorted(column)
         edges = [0, *map(fmean, pairwise(depths)), 100]
         for depth, (top, bottom) in zip(depths, pairwise(edges), strict=True):
-            yield Tile(length, top, bottom, 100 * fmean(column[depth]))
+            yield Tile(length, top, bottom, 100 * fmean(column[depth]), len(column[depth]))
+
+
+def needles_take_turns(outcomes: Sequence[Outcome]) -> bool:
+    """True unless every needle was tried in every cell."""
+    cells = {(outcome.trial.length, outcome.trial.depth) for outcome in outcomes}
+    return len(outcomes) < len(cells) * len({outcome.trial.needle for outcome in outcomes})

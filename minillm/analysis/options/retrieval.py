@@ -27,6 +27,15 @@ Needles = Annotated[
 GridLengths = Annotated[
     int | None, About("Lengths in the grid. A detection has 16, or 20 for percent.", low=1, high=128, panel="Trials")
 ]
+PerCell = Annotated[
+    int,
+    About(
+        "Needles tried in each cell of the grid. They take turns, and a cell gets more if that is needed to try all of "
+        "your own.",
+        low=1,
+        panel="Trials",
+    ),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +56,7 @@ class TrialOptions(Seeded):
         About("Where the needles go. lattice shares the most work; percent is the paper's.", panel="Trials"),
     ] = "lattice"
     lengths: GridLengths = None
-    per_cell: Annotated[
-        int | None,
-        About(
-            "Needles tried in each cell of the grid; they take turns. Default: 3, or as many as it takes to try each.",
-            low=1,
-            panel="Trials",
-        ),
-    ] = None
+    per_cell: PerCell = 3
     prompt_format: Annotated[
         str | Path | None,
         About(
@@ -104,6 +106,7 @@ class AblateArguments(TrialOptions, Resumable):
     _: KW_ONLY
     needles: Needles = "held-out"
     lengths: GridLengths = 4
+    per_cell: PerCell = 6
     top: Annotated[
         int | None,
         About(

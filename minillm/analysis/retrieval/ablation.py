@@ -171,7 +171,7 @@ def mean_outputs(
     smaller = replace(
         plan.settings,
         needles=needles[:N_MEAN_NEEDLES],
-        per_cell=None,
+        per_cell=N_MEAN_NEEDLES // 2,
         grid="lattice",
         lengths=2,
         max_length=max(plan.max_length // 2, SHORTEST_HAYSTACK),

@@ -1,14 +1,9 @@
 """Which lengths are tried, where a needle goes in each, and which needle that is."""
 
-import math
 import random
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 from typing import NamedTuple
-
-from minillm.errors import MinillmError
-
-USUAL_PER_CELL = 3
 
 
 class Cell(NamedTuple):
@@ -37,20 +32,11 @@ def percent(max_length: int, n_lengths: int = 20) -> Iterator[Cell]:
 GRIDS: dict[str, Callable[..., Iterator[Cell]]] = {"lattice": lattice, "percent": percent}
 
 
-def needles_per_cell(n_needles: int, n_positions: int, asked: int | None) -> int:
-    """Return how many needles each cell tries: enough for every needle to have a position."""
-    fewest = math.ceil(n_needles / n_positions)
-    if asked is not None and asked < fewest:
-        raise MinillmError(f"this grid needs `per_cell={fewest}` or more to try each of the {n_needles} needles")
-    return min(asked or max(fewest, USUAL_PER_CELL), n_needles)
-
-
-def rotate(n_needles: int, n_positions: int, per_cell: int | None, seed: int) -> list[set[int]]:
+def rotate(n_needles: int, n_positions: int, per_cell: int, seed: int) -> list[set[int]]:
     """Return the indices of the needles that each position gets, from the haystack's start to its end.
 
-    The needles take turns in a shuffled order, so each position has several, and each needle's positions lie far apart.
+    The needles take turns in a shuffled order, so each position has several, and a needle's positions lie far apart.
     A position keeps its needles at every length, which lets those trials share their text.
     """
-    count = needles_per_cell(n_needles, n_positions, per_cell)
     turns = cycle(random.Random(seed).sample(range(n_needles), n_needles))
-    return [set(islice(turns, count)) for _ in range(n_positions)]
+    return [set(islice(turns, per_cell)) for _ in range(n_positions)]

@@ -32,7 +32,7 @@ from minillm.text import Tokenizer
 
 EXPORTS = ("head_score.json", "top_heads.json", "kv_heads.tsv")
 QUICK_CONTEXT = 1024
-QUICK_TRIALS = TrialOptions(lengths=2, max_tokens=64)  # The answers fit even if each byte is a token.
+QUICK_TRIALS = TrialOptions(lengths=2, per_cell=12, max_tokens=64)  # The answers fit even if each byte is a token.
 _NAME = re.compile(r"(\d{1,4})-(\d{1,4})")
 
 

@@ -2,15 +2,16 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from minillm.analysis.options.retrieval import SHORTEST_HAYSTACK, TrialOptions
-from minillm.analysis.retrieval.grids import GRIDS, Cell, needles_per_cell, rotate
+from minillm.analysis.retrieval.grids import GRIDS, Cell, rotate
 from minillm.analysis.retrieval.haystack import Haystack, load_haystack
-from minillm.analysis.retrieval.needles import COLUMNS, Needle, needles_from
+from minillm.analysis.retrieval.needles import COLUMNS, NEEDLE_SETS, Needle, needles_from
 from minillm.analysis.retrieval.prompts import (
     NULL_QUESTION,
     Surroundings,
@@ -86,7 +87,7 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
     max_length = _max_length(settings.max_length, context_limit, reserved)
 
     cells = list(GRIDS[settings.grid](max_length, *filter(None, [settings.lengths])))
-    per_cell = needles_per_cell(len(needles), len({cell.position for cell in cells}), settings.per_cell)
+    per_cell = _per_cell(needles, len({cell.position for cell in cells}), settings.per_cell)
     if (total := per_cell * sum(cell.length + reserved for cell in cells)) > MAX_PROMPT_TOKENS:
         raise MinillmError(
             f"the prompts would have {total:,} tokens in all, and the limit is {MAX_PROMPT_TOKENS:,}: "
@@ -99,16 +100,18 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
             "Only %d of the grid's %d cells give different prompts; the rest are left out.", len(places), len(cells)
         )
     offsets = sorted({offset for offset, _ in places})
-    turns = dict(zip(offsets, rotate(len(needles), len(offsets), settings.per_cell, settings.seed), strict=True))
+    per_cell = _per_cell(needles, len(offsets), settings.per_cell)
+    turns = dict(zip(offsets, rotate(len(needles), len(offsets), per_cell, settings.seed), strict=True))
+    tried = {number: needles[number] for number in sorted(set().union(*turns.values()))}
     shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
     trials: list[Trial] = []
-    for number, needle in enumerate(needles):
+    for number, needle in tried.items():
         own = {(offset, end): cell for (offset, end), cell in places.items() if number in turns[offset]}
         trials += _trials(tokenizer, haystack, own, needle, starts[needle], wording, shared_ints)
     return Plan(
         trials=trials,
         settings=settings,
-        needles=needles,
+        needles=tuple(tried.values()),
         wording=wording,
         max_length=max_length,
         haystack_text=haystack.text,
@@ -124,6 +127,12 @@ def _max_length(asked: int | None, context_limit: int, reserved: int) -> int:
     if asked is not None and asked > room:
         raise MinillmError(f"`max_length` can be at most {room:,}, not {asked:,}: {budget}")
     return asked or min(USUAL_LENGTH, room)
+
+
+def _per_cell(needles: tuple[Needle, ...], n_positions: int, asked: int) -> int:
+    """A small grid tries only some needles of a built-in set. The user's own are all tried."""
+    fewest = 1 if needles in NEEDLE_SETS.values() else math.ceil(len(needles) / n_positions)
+    return min(max(asked, fewest), len(needles))
 
 
 def _places(haystack: Haystack, cells: list[Cell]) -> dict[tuple[int, int], Cell]:
