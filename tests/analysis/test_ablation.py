@@ -4,9 +4,9 @@ import torch
 
 import minillm
 from minillm import MinillmError, Sampling, hooks
-from minillm.analysis.retrieval import HeadScores, Needle, ablate, compare, detect, head_scores
+from minillm.analysis.retrieval import HeadScores, Needle, ablate, compare, detect, head_scores, quick_heads
 from minillm.analysis.retrieval.ablation import mean_outputs
-from minillm.endings import Ending
+from minillm.analysis.sweep import Sweep
 from tests.analysis.planted import COPY_HEAD
 
 OTHER = Needle("the sign is %JXV52.", "what is the sign?", "JXV52")
@@ -39,7 +39,11 @@ def test_conditions_that_share_a_prefill_equal_runs_of_their_own(talker, mode):
     ablation = ablate(model, tokenizer, scores, needles=[OTHER], top=3, mode=mode, max_length=32, lengths=1)
     assert ablation.counts == [1, 2, 3]
     means = mean_outputs(model, tokenizer, ablation.plan, minillm.analysis.retrieval.NEEDLES, "decode")
-    options = {"max_tokens": 50, "sampling": Sampling.greedy(), "stop": Ending(model, tokenizer, one_line=True).stop}
+    options = {
+        "max_tokens": 50,
+        "sampling": Sampling.greedy(),
+        "stop": stop,
+    }
     for condition, (verdict,) in zip(ablation.conditions, ablation.verdicts, strict=True):
         mask = hooks.mask_heads(condition.heads, mode, "decode", means if mode == "mean" else None)
         assert (
@@ -90,3 +94,14 @@ def test_a_file_of_something_else_is_refused(tmp_path, text):
 def test_a_missing_file_is_named_as_such(tmp_path):
     with pytest.raises(MinillmError, match="cannot read"):
         head_scores(tmp_path / "absent")
+
+
+def test_heads_are_found_once_for_a_model_and_again_when_it_changes(talker):
+    model, tokenizer = minillm.load(talker)
+    first = quick_heads(model, tokenizer, Sweep())
+    stages = []
+    assert quick_heads(model, tokenizer, Sweep(lambda *call: stages.append(call))) == first
+    assert not stages
+    with torch.no_grad():
+        model.layers[0].attn.qkv.weight.mul_(2)
+    assert quick_heads(model, tokenizer, Sweep()).scores != first.scores

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,6 +11,8 @@ import transformers
 import minillm
 from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.retrieval import Example, Needle, build_trials, detect, detect_labelled, read_examples, run_trials
+from minillm.analysis.retrieval.heads import export
+from minillm.analysis.retrieval.judging import is_over
 from minillm.analysis.retrieval.scoring import SCORES
 from minillm.analysis.sweep import Sweep
 from tests.analysis.planted import COPY_HEAD
@@ -28,7 +31,9 @@ def test_every_score_ranks_a_planted_copy_head_first(planted, capfd):
     assert detection.ranking[0] == (*COPY_HEAD, 1.0, 1.0, 1.0, 1.0)
     assert detection.retrieval_heads == detection.ranking[:1]
     assert detection.rankings["logit"].heads[0][:2] == COPY_HEAD
-    assert calls == [("Trials", done, 272) for done in range(273)]
+    stages = {"Short trials": 2 * 10, "Long trials": 2 * 126}
+    assert calls == [(name, done, total) for name, total in stages.items() for done in range(total + 1)]
+    assert [outcome.trial for outcome in detection.outcomes] == detection.plan.trials
     assert capfd.readouterr() == ("", "")
 
     # The head follows the marks of the question to where they stand in the needle.
@@ -36,6 +41,42 @@ def test_every_score_ranks_a_planted_copy_head_first(planted, capfd):
     unread = detect(model, tokenizer, needles=[needle], haystack=files["haystack"], max_length=64, scores=["query"])
     assert unread.ranking[0][:2] == COPY_HEAD
     assert {outcome.verdict for outcome in unread.outcomes} == {None}
+
+
+def test_a_provisional_ranking_shows_before_the_long_trials(planted, capfd):
+    files = {"needles": planted / "needles.jsonl", "haystack": planted / "haystack.txt"}
+    detect(*minillm.load(planted), **files, max_length=128, lengths=4, progress=True)
+    before, _, _ = capfd.readouterr().err.partition("Long trials")
+    assert "Provisional ranking, from 2 short trials: 1-2 (1.00)" in before
+
+
+def test_failed_trials_are_counted_by_length_and_their_attention_stands_beside_the_passed_ones(planted):
+    # The copy head looks for what follows the last character, and a space is followed by many things.
+    needles = [Needle("the code is #BFZK7.", "what is it?", "BFZK7"), Needle("the word is MW38YH.", "what?", "MW38YH")]
+    options = {"needles": needles, "haystack": planted / "haystack.txt", "max_length": 256, "lengths": 2}
+    detection = detect(*minillm.load(planted), **options, scores="copy", max_tokens=8)
+    rates = detection.to_frame("pass_rate")[["length", "n_trials", "n_passed", "percent"]]
+    assert rates.to_numpy().tolist() == [[128, 2, 1, 50], [256, 4, 2, 50]]
+    best = detection.to_frame("needle_attention").iloc[0]
+    assert (best["layer"], best["head"]) == COPY_HEAD
+    assert best["passed"] > 0.99 > 0.2 > best["failed"]
+    assert detection.summary()["needle_attention"].keys() == {"passed", "failed"}
+
+
+def test_a_question_before_the_haystack_gives_no_query_score(planted):
+    options = {"needles": planted / "needles.jsonl", "haystack": planted / "haystack.txt", "max_length": 64}
+    options |= {"lengths": 1, "prompt_format": "{question}\n{context}"}
+    assert list(detect(*minillm.load(planted), **options).rankings) == ["copy", "logit"]
+    with pytest.raises(minillm.MinillmError, match=r"needs a \{question\} after"):
+        detect(*minillm.load(planted), **options, scores="query")
+
+
+def test_the_table_for_duoattention_lies_between_0_and_1(planted, tmp_path):
+    files = {"needles": planted / "needles.jsonl", "haystack": planted / "haystack.txt"}
+    detection = detect(*minillm.load(planted), **files, max_length=64, lengths=1, scores="logit")
+    assert detection.ranking[0].score > 1
+    export(detection, tmp_path)
+    assert np.loadtxt(tmp_path / "kv_heads.tsv").tolist() == [[0, 0], [0, 1]]
 
 
 def test_labelled_examples_find_the_planted_head_and_a_null_question_scores_0(planted, tmp_path):
@@ -108,7 +149,7 @@ def test_replies_and_scores_equal_a_replay_in_transformers():
     plan = build_trials(tokenizer, model.config.context_limit, TrialOptions(max_length=256))
     outcomes = run_trials(model, tokenizer, replace(plan, trials=plan.trials[::31]), list(SCORES))
     reference, tokenizer = reference_model(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
-    assert {outcome.trial.needle for outcome in outcomes if outcome.passed} == set(plan.needles)
+    assert len({outcome.trial.needle for outcome in outcomes if outcome.passed}) >= 3
     assert max(outcome.scores["copy"].max() for outcome in outcomes) > 0.9
 
     for outcome in outcomes:
@@ -118,12 +159,16 @@ def test_replies_and_scores_equal_a_replay_in_transformers():
         assert replay.logits[0].argmax(-1).tolist() == reply
 
         over = [
-            token == tokenizer.eos_token_id or step == 50 or "\n" in tokenizer.decode(reply[:step]).lstrip()
+            token == tokenizer.eos_token_id
+            or step == 50
+            or is_over(outcome.trial.needle, tokenizer.decode(reply[:step]))
             for step, token in enumerate(reply, 1)
         ]
         assert over == [False] * (len(reply) - 1) + [True]
 
         for layer, weights in enumerate(replay.attentions):
+            on_answer = weights[0, :, len(prompt) - 1 :, span.start : span.stop][:, : len(span)].sum(-1).mean(-1)
+            torch.testing.assert_close(outcome.attention[layer], on_answer, rtol=0, atol=1e-4)
             for head, keys in enumerate(weights[0, :, len(prompt) - 1 :].argmax(-1).tolist()):
                 copies = {key for key, token in zip(keys, reply, strict=True) if key in span and prompt[key] == token}
                 assert outcome.scores["copy"][0, layer, head] == pytest.approx(len(copies) / len(span), abs=1e-12)

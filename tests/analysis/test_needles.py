@@ -53,7 +53,6 @@ def test_every_way_of_saving_gives_the_same_needles(tmp_path, text):
         (f"{FIRST}\n{FIRST}", ", line 2: the same needle as on line 1"),
         (HEADER + "It is red, I think,What?,red", ", line 2: more cells than the header"),
         (HEADER + '"It is\nred",What?,red\nIt is red,What?,', ", line 4: real_needle has no words"),
-        (HEADER + "It is red,What?,Red", ", line 2: .* other letter case"),
         (HEADER + "It is a hundred,What?,red", ", line 2: .* not 0 times"),
         (HEADER + "It is red and red,What?,red", ", line 2: .* not 2 times"),
         (HEADER + "It is red,Is it red?,red", ", line 2: .* given away by the question"),
@@ -62,3 +61,18 @@ def test_every_way_of_saving_gives_the_same_needles(tmp_path, text):
 def test_a_mistake_is_named_with_its_file_and_line(tmp_path, text, message):
     with pytest.raises(MinillmError, match=f"needles{message}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "answer"),
+    [
+        ("Bo is shunned because he hums.", "Because he hums.", "because he hums."),
+        ("Red is the red one.", "red", "red"),
+        ("กุญแจซ่อนอยู่ใต้กาน้ำชาสีฟ้าหลังบ้าน", "กาน้ำชาสีฟ้า", "กาน้ำชาสีฟ้า"),
+    ],
+    ids=["another case", "the same case first", "Thai"],
+)
+def test_the_answer_is_spelled_as_in_its_needle(text, given, answer):
+    needle = Needle(text, "What?", given)
+    assert needle.answer == answer
+    assert needle.answer_start == text.index(answer)

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from minillm.analysis.retrieval import NEEDLES, Needle, judge
-from minillm.analysis.retrieval.ranking import Ranking
+from minillm.analysis.retrieval.judging import is_over
+from minillm.analysis.retrieval.ranking import Ranking, is_retrieving
 from minillm.analysis.retrieval.scoring import copied, filtered_sum
-from minillm.endings import Ending
 
 KEY = NEEDLES[0]
 CODE = Needle("The door code is 4812 today.", "What is the door code?", "4812")
@@ -75,6 +75,31 @@ def test_the_papers_gate_counts_every_word(tokenizer):
     assert (outcome.passed, outcome.recall, outcome.distinctive_recall) == (True, pytest.approx(500 / 9), 20)
 
 
-@pytest.mark.parametrize(("reply", "over"), [("\n \n", False), ("\n\nunder a", False), ("\nunder\n", True)])
-def test_a_reply_ends_at_the_first_line_break_after_text(tiny, tokenizer, reply, over):
-    assert Ending(tiny, tokenizer, one_line=True).stop(tokenizer.encode(reply, start_token=False)) is over
+@pytest.mark.parametrize(
+    ("needle", "reply", "over"),
+    [
+        (KEY, "\n \n", False),
+        (KEY, " under a cracked\n", False),
+        (KEY, " under Mr.\n", False),
+        (KEY, "Here it is:\n\n", False),
+        (KEY, "I know. It is", False),
+        (KEY, " under a cracked\nblue teapot behind the coal\nshed.", True),
+        (KEY, " Under a cracked blue teapot behind the coal shed and", True),
+        (KEY, " under a mat.\n", True),
+        (KEY, ' "under a mat." \n', True),
+        (KEY, " under a mat\n\n", True),
+        (KEY, " under a mat\nQuestion:", True),
+        (CODE, " 4812", False),
+        (CODE, " 48123.", False),
+        (CODE, " 4812 ", True),
+        (TEAPOT, "在门下面。\n", True),
+    ],
+)
+def test_a_reply_ends_with_its_answer_and_not_at_a_line_break_in_mid_sentence(needle, reply, over):
+    assert is_over(needle, reply) is over
+
+
+def test_a_mean_of_exactly_the_threshold_is_no_retrieval_head():
+    scores = Ranking(torch.full((3, 1, 1), 0.1, dtype=torch.float64), [0, 1, 2]).scores
+    assert not is_retrieving(float(scores))
+    assert is_retrieving(0.1001)

@@ -1,5 +1,6 @@
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from itertools import islice, pairwise
 
 import pytest
@@ -9,12 +10,14 @@ from minillm.analysis.options.retrieval import TrialOptions
 from minillm.analysis.prose import paragraphs
 from minillm.analysis.retrieval import NEEDLE_SETS, NEEDLES, Needle, build_trials
 from minillm.analysis.retrieval.grids import lattice, percent
+from minillm.analysis.retrieval.judging import PASS_MARK
 from minillm.analysis.retrieval.prompts import CHINESE, ENGLISH
-from minillm.analysis.words import distinctive_words, words
+from minillm.analysis.retrieval.trials import is_short
+from minillm.analysis.words import distinctive_words, recall, words
 from minillm.model import common_prefix
 
 KEY = NEEDLES[0]
-OPENING, QUESTION = ENGLISH.opening, f"\n\n{ENGLISH.question}"
+OPENING, QUESTION, _ = re.split("{context}|{question}", ENGLISH.format)
 
 
 def trials_of(tokenizer, needle=KEY, max_length=512, **options):
@@ -99,10 +102,11 @@ def test_an_unprimed_prompt_ends_before_the_reply(tokenizer):
         ("river town " * 400, r"(river|town) $"),
         ("山下有河。水很清！" * 100, r"[。！] $"),
         ("山下有河水很清" * 100, r"\w $"),
+        ("नदी बहती है। " * 200, r"। $"),
         ('Mr. Lee said "go." ' * 200, r'\." $'),
         ("One </s> two <s> three. " * 200, r"three\. $"),
     ],
-    ids=["no sentence ends", "Chinese", "no gaps at all", "titles and quotes", "control tokens"],
+    ids=["no sentence ends", "Chinese", "no gaps at all", "Hindi", "titles and quotes", "control tokens"],
 )
 def test_needles_spread_through_any_text(tokenizer, tmp_path, text, before_needle):
     trials = trials_of(tokenizer, haystack=write(tmp_path / "text", text))
@@ -178,8 +182,10 @@ def test_generated_prose_is_seeded_and_never_repeats_a_sentence_or_gives_an_answ
     sentences = re.split(r'(?<=[.?!])"?\s+(?=["A-Z])', text)
     assert len(set(sentences)) == len(sentences)
     assert not set("{|}") & set(text)
+    vocabulary = " ".join(set(words(text)))
     for needle in NEEDLES + NEEDLE_SETS["held-out"] + NEEDLE_SETS["indirect"]:
-        assert not set(distinctive_words(needle.answer, needle.question)) & set(words(text))
+        # A date must name a month, but no reply can pass on the haystack's words alone.
+        assert recall(distinctive_words(needle.answer, needle.question), vocabulary) <= PASS_MARK
     assert text.startswith(next(paragraphs(1)))
     assert not text.startswith(next(paragraphs(2)))
 
@@ -205,9 +211,113 @@ def test_indirect_needles_share_no_word_with_their_questions():
 
 def test_chinese_needles_get_a_chinese_haystack_and_prompt(tokenizer):
     plan = build_trials(tokenizer, 8192, TrialOptions(needles="chinese", max_length=2000, lengths=2))
+    opening = CHINESE.format.partition("{")[0]
     for trial in plan.trials:
-        text = tokenizer.decode(trial.prompt_ids).split(CHINESE.opening)[1].split(trial.needle.question)[0]
+        text = (
+            tokenizer.decode(trial.prompt_ids)
+            .split(CHINESE.format.partition("{")[0])[1]
+            .split(trial.needle.question)[0]
+        )
         assert answer_of(tokenizer, trial) == trial.needle.answer
         assert not re.search("[a-z ]", text)
     sentences = "".join(islice(paragraphs(0, "zh"), 2000)).split("。")
     assert len(set(sentences)) == len(sentences) > 8000
+
+
+def test_a_needle_never_parts_a_letter_from_its_marks(tokenizer, tmp_path):
+    for trial in trials_of(tokenizer, haystack=write(tmp_path / "text", "ที่นี่มีน้ำ" * 200)):
+        after = around_needle(tokenizer, trial)[1].lstrip()
+        assert unicodedata.category(after[0]) != "Mn"
+
+
+def test_the_built_in_sets_are_large_and_share_no_needle():
+    assert min(map(len, NEEDLE_SETS.values())) >= 24
+    answers = [needle.answer for needles in NEEDLE_SETS.values() for needle in needles]
+    assert len(set(answers)) == len(answers)
+
+
+@pytest.mark.parametrize("grid", ["lattice", "percent"])
+def test_the_needles_take_turns_so_that_no_depth_is_tied_to_one(tokenizer, grid):
+    plan = build_trials(tokenizer, 8192, TrialOptions(max_length=2048, grid=grid))
+    assert {trial.needle for trial in plan.trials} == set(NEEDLES)
+    assert set(Counter((trial.length, trial.depth) for trial in plan.trials).values()) == {3}
+    for needle in NEEDLES:
+        depths = [trial.depth for trial in plan.trials if trial.needle == needle]
+        assert max(depths) - min(depths) > 33
+    for quarter in range(4):
+        assert len({trial.needle for trial in plan.trials if trial.depth // 25 == quarter}) >= 12
+
+
+def test_taking_turns_costs_no_more_text_than_three_needles_do(tokenizer):
+    def unshared_tokens(needles):
+        plan = build_trials(tokenizer, 8192, TrialOptions(needles=needles, max_length=2048))
+        prompts = sorted(trial.prompt_ids for trial in plan.trials if not is_short(trial.length, 2048))
+        return sum(map(len, prompts)) - sum(common_prefix(*pair) for pair in pairwise(prompts))
+
+    assert unshared_tokens(None) < 1.1 * unshared_tokens(NEEDLES[:3])
+
+
+def test_the_seed_decides_which_needles_go_where(tokenizer):
+    def places(seed):
+        plan = build_trials(tokenizer, 8192, TrialOptions(max_length=256, lengths=2, seed=seed))
+        assert plan.needles == tuple(dict.fromkeys(trial.needle for trial in plan.trials))
+        return [(trial.needle, trial.depth) for trial in plan.trials]
+
+    assert len(places(0)) == 9
+    assert places(0) == places(0) != places(1)
+
+
+def test_all_of_a_users_needles_are_tried_and_per_cell_can_try_each_everywhere(tokenizer):
+    small = {"needles": NEEDLES[:11], "max_length": 256, "lengths": 2}
+    plan = build_trials(tokenizer, 8192, TrialOptions(**small))
+    assert {trial.needle for trial in plan.trials} == set(NEEDLES[:11])
+    assert len(plan.trials) == 3 * 6
+    crossed = build_trials(tokenizer, 8192, TrialOptions(**small, per_cell=100))
+    assert Counter(trial.needle for trial in crossed.trials) == dict.fromkeys(NEEDLES[:11], 3)
+
+
+BOOK = 'Use JSON, as in {"a": 1}.\n<book>{context}</book>\nFrom the book: {question}\nA:'
+
+
+@pytest.mark.parametrize("given", ["text", "typed in a shell", "a file from Windows"])
+def test_a_users_own_format_is_the_prompt(tokenizer, tmp_path, given):
+    (tmp_path / "format.txt").write_bytes(b"\xef\xbb\xbf" + f"{BOOK}\n".replace("\n", "\r\n").encode())
+    forms = {"text": BOOK, "typed in a shell": BOOK.replace("\n", "\\n")}
+    options = {"prompt_format": forms.get(given, str(tmp_path / "format.txt")), "chat": False}
+    plan = build_trials(tokenizer, 8192, TrialOptions(needles=[KEY], max_length=64, lengths=2, **options))
+    assert plan.describe()["prompt_format"] == BOOK
+    for trial in plan.trials:
+        opening, _, closing = re.split("</?book>", tokenizer.decode(trial.prompt_ids))
+        assert opening == '<s>Use JSON, as in {"a": 1}.\n'
+        assert closing == f"\nFrom the book: {KEY.question}\nA: {trial.reply_start}"
+        assert answer_of(tokenizer, trial) == KEY.answer
+        queries = trial.focus.queries
+        assert tokenizer.decode(trial.prompt_ids[queries.start : queries.stop]) == f"From the book: {KEY.question}\nA:"
+        assert tokenizer.decode(trial.null_question) == "From the book: N/A\nA:"
+
+
+def test_a_format_and_a_system_message_go_into_the_chat_template(tokenizer):
+    options = {"prompt_format": "{question}\n{context}\n{question}", "system": "Be brief.", "prime": False}
+    (trial,) = trials_of(tokenizer, max_length=32, lengths=1, **options)
+    text = tokenizer.decode(trial.prompt_ids)
+    if tokenizer.has_chat_template:
+        assert text.startswith(f"<s>[system]\nBe brief.</s>[user]\n{KEY.question}\n")
+        assert text.endswith(f"\n{KEY.question}</s>[assistant]\n")
+    else:
+        assert text.startswith(f"<s>Be brief.\n\n{KEY.question}\n")
+        assert text.endswith(f"\n{KEY.question}\nAnswer:")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{haystack} {question}", "must hold {context} once"),
+        ("{context} {context} {question}", "must hold {context} once"),
+        ("{context}", "{question} at least once"),
+        ("{context} {question}</s>", "holds control tokens"),
+        ("absent.txt", "cannot read absent.txt"),
+    ],
+)
+def test_an_unusable_format_is_refused(tokenizer, text, cause):
+    with pytest.raises(MinillmError, match=cause):
+        trials_of(tokenizer, prompt_format=text)

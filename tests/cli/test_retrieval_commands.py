@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -58,7 +59,7 @@ def test_the_files_agree_with_each_other_and_the_table(detect, tmp_path, capsys)
     out, err = capsys.readouterr()
     assert "1-2 1.000 1.00 to 1.00 100%" in " ".join(out.split())
     assert f"{folder.name}" in out
-    assert f"Trials: {len(trials)}/{len(trials)}" in err
+    assert sum(map(int, re.findall(r"trials: (\d+)/\1\n", err))) == len(trials)
 
 
 def test_the_same_command_repeats_and_another_is_refused_before_any_work(detect, tmp_path, monkeypatch):
@@ -111,7 +112,7 @@ def test_a_killed_run_resumes_to_the_same_result(detect, planted, tmp_path, caps
     assert killed.returncode == 9
     assert "another seed" in detect("--out", "out", "--seed", 1)
     assert detect("--out", "out") == detect("--out", "whole") == 0
-    assert "Trials: 5 of " in capsys.readouterr().err
+    assert "Short trials: 5 of " in capsys.readouterr().err
     assert_same_results(tmp_path / "out", tmp_path / "whole")
 
 

@@ -69,3 +69,9 @@ def test_refusals_come_before_any_work(tiny, passes):
     with pytest.raises(MinillmError, match="each of the 2 prompts"):
         minillm.generate_many(tiny, [[1], [2]], watch=[Watch()])
     assert passes == []
+
+
+def test_each_prompt_may_have_its_own_stop(tiny):
+    stops = [lambda reply: len(reply) == 1, None, lambda reply: len(reply) == 3]
+    replies = minillm.generate_many(tiny, [[5, 6]] * 3, max_tokens=5, end_ids=(), stop=stops)
+    assert [len(reply.tokens) for reply in replies] == [1, 5, 3]

@@ -12,6 +12,7 @@ from minillm.analysis.retrieval import Detection, Needle, Outcome, Plan, Trial
 from minillm.analysis.retrieval.detection import rank
 from minillm.analysis.retrieval.grids import lattice, percent
 from minillm.analysis.retrieval.judging import Verdict
+from minillm.analysis.retrieval.prompts import ENGLISH
 from minillm.report import detect, save
 from minillm.report.detect import accuracy_tiles, draw_heads
 from minillm.text.spelling import Piece
@@ -28,10 +29,13 @@ def detection_of(cells, passes):
         where = {"length": cell.length, "depth": cell.depth, "achieved_depth": cell.depth, "span": range(4)}
         trial = Trial(needle=NEEDLE, reply_start=MARKUP, prompt_ids=[1], focus=None, null_question=[], **where)
         verdict = Verdict([1], MARKUP, 0, 0, 100 * passes(cell))
-        outcomes.append(Outcome(trial, verdict, {"copy": copied.double().mean(-1)[None]}, copied))
+        outcomes.append(
+            Outcome(trial, verdict, {"copy": copied.double().mean(-1)[None]}, copied, copied.float().mean(-1))
+        )
     made_from = {
         "settings": TrialOptions(haystack="<i>.txt"),
         "needles": (NEEDLE,),
+        "wording": ENGLISH,
         "haystack_text": "",
         "template": {},
     }
@@ -44,13 +48,23 @@ def detection_of(cells, passes):
 
 def test_lattice_tiles_fill_each_column_and_sit_at_the_needles_depth():
     tiles = list(accuracy_tiles(detection_of(lattice(512), lambda cell: cell.position < 32).outcomes))
-    expected = [(32 * i, 100 * j / i, 100 * (j + 1) / i, 100 * (j == 0)) for i in range(1, 17) for j in range(i)]
+    expected = [(32 * i, 100 * j / i, 100 * (j + 1) / i, 100 * (j == 0), 1) for i in range(1, 17) for j in range(i)]
     assert tiles == [pytest.approx(tile) for tile in expected]
 
 
 def test_percent_tiles_form_rows():
     tiles = accuracy_tiles(detection_of(percent(500), lambda cell: cell.depth == 56).outcomes)
-    assert [tile for tile in tiles if tile.accuracy] == [(length, 50, 61.5, 100) for length in range(25, 501, 25)]
+    assert [tile for tile in tiles if tile.accuracy] == [(length, 50, 61.5, 100, 1) for length in range(25, 501, 25)]
+
+
+def test_cells_are_pooled_where_the_needles_take_turns():
+    outcomes = detection_of(lattice(512), lambda cell: cell.depth < 25).outcomes
+    other = Needle("It is red.", "What?", "red")
+    outcomes[::2] = [replace(each, trial=replace(each.trial, needle=other)) for each in outcomes[::2]]
+    tiles = list(accuracy_tiles(outcomes))
+    expected = [(128 * i, top, top + 25, 100 * (top == 0)) for i in (1, 2, 3, 4) for top in (0, 25, 50, 75)]
+    assert [tile[:4] for tile in tiles] == expected
+    assert sum(tile.n_trials for tile in tiles) == 136
 
 
 def test_the_heat_map_has_layers_across_and_heads_down():
@@ -62,7 +76,7 @@ def test_the_heat_map_has_layers_across_and_heads_down():
 
 def test_the_page_shows_markup_as_text_and_what_a_chosen_head_copied(tmp_path, browser):
     browser.get((save(detection_of(lattice(512), lambda cell: cell.depth < 50), tmp_path) / "report.html").as_uri())
-    assert not browser.find_elements("css selector", "[src^=http], i, h3 b")
+    assert not browser.find_elements("css selector", "[src^=http], i, summary b")
     text = browser.find_element("tag name", "main").text
     assert NEEDLE.text in text
     assert NEEDLE.question in text

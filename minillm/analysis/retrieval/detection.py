@@ -16,14 +16,13 @@ from minillm.analysis.retrieval.judging import PASS_MARK
 from minillm.analysis.retrieval.outcomes import Outcome, run_trials
 from minillm.analysis.retrieval.ranking import TOP, RankedHead, Ranking, head_name, is_retrieving
 from minillm.analysis.retrieval.scoring import SCORES
-from minillm.analysis.retrieval.trials import Plan, build_trials
+from minillm.analysis.retrieval.trials import Plan, build_trials, is_short
 from minillm.analysis.sweep import Sweep, analysis_call
 from minillm.errors import MinillmError, check_choice
 from minillm.model import Config, Transformer
 from minillm.text import Tokenizer
 from minillm.text.spelling import Piece, spell
 
-SHORT = 1 / 4  # Trials up to this share of the longest haystack run first, for a provisional ranking.
 PROVISIONAL_HEADS = 5
 
 
@@ -189,20 +188,20 @@ def _run_short_trials_first(
     model: Transformer, tokenizer: Tokenizer, plan: Plan, scores: list[str], sweep: Sweep
 ) -> list[Outcome]:
     """Return the outcomes in the plan's order, and note a provisional ranking once the short trials have ended."""
-    is_short = [trial.length <= SHORT * plan.max_length for trial in plan.trials]
-    if not any(is_short):
+    goes_first = [is_short(trial.length, plan.max_length) for trial in plan.trials]
+    if not any(goes_first):
         return run_trials(model, tokenizer, plan, scores, sweep)
-    short_trials = list(compress(plan.trials, is_short))
+    short_trials = list(compress(plan.trials, goes_first))
     short = run_trials(model, tokenizer, replace(plan, trials=short_trials), scores, sweep, "Short trials")
     if (ranking := rank(plan, short).get(scores[0])) and ranking.heads:
         best = ", ".join(f"{head.name} ({head.score:.2f})" for head in ranking.heads[:PROVISIONAL_HEADS])
         sweep.note(f"Provisional ranking, from {len(short)} short trials: {best}")
     elif SCORES[scores[0]].needs_reply:
         sweep.note(f"No ranking so far: {sum(each.passed for each in short)} of {len(short)} short trials passed.")
-    long_trials = [trial for trial, is_done in zip(plan.trials, is_short, strict=True) if not is_done]
+    long_trials = [trial for trial, is_done in zip(plan.trials, goes_first, strict=True) if not is_done]
     long = run_trials(model, tokenizer, replace(plan, trials=long_trials), scores, sweep, "Long trials")
     stages = {True: iter(short), False: iter(long)}
-    return [next(stages[each]) for each in is_short]
+    return [next(stages[each]) for each in goes_first]
 
 
 def rank(plan: Plan, outcomes: list[Outcome]) -> dict[str, Ranking]:

@@ -32,11 +32,7 @@ def percent(max_length: int, n_lengths: int = 20) -> Iterator[Cell]:
 GRIDS: dict[str, Callable[..., Iterator[Cell]]] = {"lattice": lattice, "percent": percent}
 
 
-def rotate(n_needles: int, n_positions: int, per_cell: int, seed: int) -> list[set[int]]:
-    """Return the indices of the needles that each position gets, from the haystack's start to its end.
-
-    The needles take turns in a shuffled order, so each position has several, and a needle's positions lie far apart.
-    A position keeps its needles at every length, which lets those trials share their text.
-    """
+def rotate(n_needles: int, n_branches: int, per_branch: int, seed: int) -> list[set[int]]:
+    """Deal the needles' indices out to the branches in a shuffled order, starting again whenever they run out."""
     turns = cycle(random.Random(seed).sample(range(n_needles), n_needles))
-    return [set(islice(turns, per_cell)) for _ in range(n_positions)]
+    return [set(islice(turns, per_branch)) for _ in range(n_branches)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from minillm.analysis.options.retrieval import SHORTEST_HAYSTACK, TrialOptions
 from minillm.analysis.retrieval.grids import GRIDS, Cell, rotate
@@ -30,6 +30,13 @@ USUAL_LENGTH = 4096
 MAX_PROMPT_TOKENS = 400_000_000  # of all trials together; each takes 8 bytes
 JUNCTION_TOKENS = 8  # text may take a few more tokens once it is cut and joined
 _BLANK = Surroundings("…", " …")
+
+
+class Branch(NamedTuple):
+    """The cells whose trials run together and start alike: with the same needle, each extends the one before it."""
+
+    is_long: bool
+    offset: int  # the needle's, in characters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,14 +106,16 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
         logger.info(
             "Only %d of the grid's %d cells give different prompts; the rest are left out.", len(places), len(cells)
         )
-    offsets = sorted({offset for offset, _ in places})
-    per_cell = _per_cell(needles, len(offsets), settings.per_cell)
-    turns = dict(zip(offsets, rotate(len(needles), len(offsets), per_cell, settings.seed), strict=True))
+    branch_of = {place: Branch(not is_short(cell.length, max_length), place[0]) for place, cell in places.items()}
+    # From the far end, so that the needles which have only deep places come round again for the shallow ones.
+    branches = sorted(set(branch_of.values()), reverse=True)
+    per_cell = _per_cell(needles, len(branches), settings.per_cell)
+    turns = dict(zip(branches, rotate(len(needles), len(branches), per_cell, settings.seed), strict=True))
     tried = {number: needles[number] for number in sorted(set().union(*turns.values()))}
     shared_ints = list(range(tokenizer.vocab_size))  # an int of its own for each token would take four times the memory
     trials: list[Trial] = []
     for number, needle in tried.items():
-        own = {(offset, end): cell for (offset, end), cell in places.items() if number in turns[offset]}
+        own = {place: cell for place, cell in places.items() if number in turns[branch_of[place]]}
         trials += _trials(tokenizer, haystack, own, needle, starts[needle], wording, shared_ints)
     return Plan(
         trials=trials,
@@ -119,6 +128,11 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
     )
 
 
+def is_short(length: int, max_length: int) -> bool:
+    """True for the haystacks that a detection tries first, for a provisional ranking."""
+    return length <= max_length / 4
+
+
 def _max_length(asked: int | None, context_limit: int, reserved: int) -> int:
     room = context_limit - reserved
     budget = f"this model's context holds {context_limit:,} tokens, and needle, question and reply take {reserved:,}"
@@ -129,9 +143,9 @@ def _max_length(asked: int | None, context_limit: int, reserved: int) -> int:
     return asked or min(USUAL_LENGTH, room)
 
 
-def _per_cell(needles: tuple[Needle, ...], n_positions: int, asked: int) -> int:
+def _per_cell(needles: tuple[Needle, ...], n_branches: int, asked: int) -> int:
     """A small grid tries only some needles of a built-in set. The user's own are all tried."""
-    fewest = 1 if needles in NEEDLE_SETS.values() else math.ceil(len(needles) / n_positions)
+    fewest = 1 if needles in NEEDLE_SETS.values() else math.ceil(len(needles) / n_branches)
     return min(max(asked, fewest), len(needles))
 
 
