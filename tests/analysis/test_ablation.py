@@ -39,11 +39,8 @@ def test_conditions_that_share_a_prefill_equal_runs_of_their_own(talker, mode):
     ablation = ablate(model, tokenizer, scores, needles=[OTHER], top=3, mode=mode, max_length=32, lengths=1)
     assert ablation.counts == [1, 2, 3]
     means = mean_outputs(model, tokenizer, ablation.plan, minillm.analysis.retrieval.NEEDLES, "decode")
-    options = {
-        "max_tokens": 50,
-        "sampling": Sampling.greedy(),
-        "stop": stop,
-    }
+    (stop,) = reply_options(model, tokenizer, [OTHER])["stop"]
+    options = {"max_tokens": 50, "sampling": Sampling.greedy(), "stop": stop}
     for condition, (verdict,) in zip(ablation.conditions, ablation.verdicts, strict=True):
         mask = hooks.mask_heads(condition.heads, mode, "decode", means if mode == "mean" else None)
         assert (

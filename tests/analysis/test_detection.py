@@ -88,7 +88,7 @@ def test_labelled_examples_find_the_planted_head_and_a_null_question_scores_0(pl
     assert detect_labelled(model, tokenizer, path).ranking[0][:2] == COPY_HEAD
     assert detect_labelled(model, tokenizer, [Example("N/A", ["#BFZK7"], [0])]).scores.abs().max() < 1e-6
     path.write_text(json.dumps([items[0] | {"gt_docs": [8]}]))
-    with pytest.raises(minillm.MinillmError, match="line 1: gt_docs must name"):
+    with pytest.raises(minillm.MinillmError, match="line 1: gt_docs names '8'"):
         read_examples(path)
 
 

@@ -155,9 +155,9 @@ def test_impossible_settings_are_refused(tokenizer, limit, options, cause):
         (b"", "has 0 tokens, and 512 are needed"),
         (b"Too short. " * 10, "and 512 are needed"),
         (b"It is under a cracked blue\r\nteapot behind the coal shed. " * 100, "already holds the answer"),
-        ("Hello. ".encode("utf-16") * 500, "not plain UTF-8"),
+        ("Café. ".encode("cp1252") * 500, "UTF-8"),
     ],
-    ids=["empty", "short", "holds the answer", "UTF-16"],
+    ids=["empty", "short", "holds the answer", "Windows-1252"],
 )
 def test_an_unusable_haystack_is_refused(tokenizer, tmp_path, content, cause):
     (tmp_path / "book.txt").write_bytes(content)
@@ -213,11 +213,7 @@ def test_chinese_needles_get_a_chinese_haystack_and_prompt(tokenizer):
     plan = build_trials(tokenizer, 8192, TrialOptions(needles="chinese", max_length=2000, lengths=2))
     opening = CHINESE.format.partition("{")[0]
     for trial in plan.trials:
-        text = (
-            tokenizer.decode(trial.prompt_ids)
-            .split(CHINESE.format.partition("{")[0])[1]
-            .split(trial.needle.question)[0]
-        )
+        text = tokenizer.decode(trial.prompt_ids).split(opening)[1].split(trial.needle.question)[0]
         assert answer_of(tokenizer, trial) == trial.needle.answer
         assert not re.search("[a-z ]", text)
     sentences = "".join(islice(paragraphs(0, "zh"), 2000)).split("。")
@@ -242,8 +238,9 @@ def test_the_needles_take_turns_so_that_no_depth_is_tied_to_one(tokenizer, grid)
     assert {trial.needle for trial in plan.trials} == set(NEEDLES)
     assert set(Counter((trial.length, trial.depth) for trial in plan.trials).values()) == {3}
     for needle in NEEDLES:
-        depths = [trial.depth for trial in plan.trials if trial.needle == needle]
-        assert max(depths) - min(depths) > 33
+        own = [trial for trial in plan.trials if trial.needle == needle]
+        assert len({trial.depth for trial in own}) >= 4
+        assert min(trial.depth / 100 * trial.length for trial in own) < 0.6 * plan.max_length
     for quarter in range(4):
         assert len({trial.needle for trial in plan.trials if trial.depth // 25 == quarter}) >= 12
 

@@ -107,7 +107,7 @@ def build_trials(tokenizer: Tokenizer, context_limit: int, settings: TrialOption
             "Only %d of the grid's %d cells give different prompts; the rest are left out.", len(places), len(cells)
         )
     branch_of = {place: Branch(not is_short(cell.length, max_length), place[0]) for place, cell in places.items()}
-    # From the far end, so that the needles which have only deep places come round again for the shallow ones.
+    # From the far end, so that the needles which lie late, and so have few trials, come round again for early places.
     branches = sorted(set(branch_of.values()), reverse=True)
     per_cell = _per_cell(needles, len(branches), settings.per_cell)
     turns = dict(zip(branches, rotate(len(needles), len(branches), per_cell, settings.seed), strict=True))
