@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 # A command's number rises when a change of its rules changes what it finds. A run that has none is of version 1.
-METHOD_VERSIONS = {"detect": 2, "ablate": 2, "explain": 2, "trace": 2, "edit": 2, "position": 2, "dataset": 2}
+METHOD_VERSIONS = {"detect": 2, "ablate": 2, "explain": 2, "trace": 2, "edit": 2, "position": 2, "dataset": 2, "patch": 2}
 SUMMARY = "summary.json"
 TABLE_SUFFIXES = (".csv", ".jsonl")
 FILES_KEY = "result_files"  # in the summary of a result that writes files which its command is not known for

@@ -137,12 +137,13 @@ def _print_trace(trace: "Trace | Average") -> None:
     from minillm.analysis.tracing import Average
 
     if isinstance(trace, Average):
-        print(f"Averaged over {len(trace.traces)} facts. The model did not know {len(trace.unknown)} others.")
+        print(f"Averaged over {len(trace.traces)} facts. The model hardly knew {len(trace.unknown)} others.")
+        traced = "The traced tokens have"
     else:
         print(f"Tracing {trace.run['settings']['prompt']!r} → {trace.target!r}.")
-        if not trace.known:
-            print(f"The model does not know this fact: it would go on with {trace.prediction!r}.")
-    print(f"The target has probability {trace.p_clean:.1%}, and {trace.p_corrupt:.1%} with noise on the subject.\n")
+        print(trace.knowledge)
+        traced = f"The traced token, {trace.traced!r}, has"
+    print(f"{traced} probability {trace.p_clean:.1%}, and {trace.p_corrupt:.1%} with noise on the subject.\n")
     rows = [
         [
             repr(label),
@@ -153,12 +154,15 @@ def _print_trace(trace: "Trace | Average") -> None:
     print_table(["best effect and layer", *trace.effects], rows)
     if not isinstance(trace, Average):
         heads = ", ".join(f"{head.layer}-{head.head}" for head in trace.heads if head.confirmed)
-        print(f"\nHeads confirmed to carry the subject to the last token: {heads or 'none'}")
+        print()
+        print(trace.no_finding or f"Heads confirmed to carry the subject to the last token: {heads or 'none'}")
 
 
 def _print_patch(patching: "Patching") -> None:
-    rival = "" if patching.against is None else f" over {patching.against!r}"
-    print(f"The {patching.metric} of {patching.target!r}{rival} is {patching.clean:.2f} on the clean prompt,")
+    if patching.measured != patching.target:
+        print(f"One token of {patching.target!r} is measured, and any before it join the prompts.")
+    rival = "" if patching.against is None else f" over {patching.measured_against!r}"
+    print(f"The {patching.metric} of {patching.measured!r}{rival} is {patching.clean:.2f} on the clean prompt,")
     print(f"and {patching.corrupt:.2f} on the corrupt one. The largest effects of patching {patching.site}:\n")
     labels = patching.labels if patching.unit == "head" else list(map(repr, patching.labels))
     rows = [[str(layer), labels[column], f"{effect:+.3f}"] for layer, column, effect in patching.strongest()]

@@ -30,6 +30,10 @@ class Cloze(NamedTuple):
         """The tokens that the model is fed. The last len(target) of them predict the target's tokens."""
         return self.prompt + self.target[:-1]
 
+    def at(self, place: int) -> "Cloze":
+        """Return the test of one of the target's tokens. Those before it join the prompt."""
+        return self._replace(prompt=self.prompt + self.target[:place], target=[self.target[place]])
+
 
 def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
     """Tokenize a fact. If the subject would be just the first token, the token `start` is put before it."""
@@ -49,17 +53,25 @@ def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
         target_ids = [alone.ids[index] for index in alone.span_at(1, len(alone.text))]
     if target and not target_ids:
         raise MinillmError(f"the tokenizer drops the target {target!r}")
-    if (length := len(prompt.ids) + len(target_ids)) > MAX_TOKENS:
-        raise MinillmError(f"{text[:40]!r}… has {length:,} tokens with its target, and the limit is {MAX_TOKENS}")
     subject = prompt.span_at(len(fact.before), len(fact.before + fact.subject)) if fact.subject else range(0)
     if start is not None and subject == range(1):
         return Cloze([start, *prompt.ids], target_ids, range(1, 2), start_added=True)
     return Cloze(prompt.ids, target_ids, subject)
 
 
+def encode_checked(tokenizer: Tokenizer, fact: Fact, start: int) -> Cloze:
+    """Tokenize a user's fact, and refuse it if it is too long."""
+    cloze = encode(tokenizer, fact, start)
+    if (length := len(cloze.prompt) + len(cloze.target) - cloze.start_added) > MAX_TOKENS:
+        raise MinillmError(
+            f"{fact.prompt[:40]!r}… has {length:,} tokens with its target, and the limit is {MAX_TOKENS}"
+        )
+    return cloze
+
+
 def encode_whole(tokenizer: Tokenizer, facts: Sequence[Fact], start: int) -> list[Cloze]:
-    """Tokenize facts, and refuse any that lacks a subject or a target."""
-    clozes = [encode(tokenizer, fact, start) for fact in facts]
+    """Tokenize facts, and refuse any that is too long or lacks a subject or a target."""
+    clozes = [encode_checked(tokenizer, fact, start) for fact in facts]
     if not clozes or not all(cloze.target and cloze.subject for cloze in clozes):
         raise MinillmError("give one or more facts, each with a subject and a target")
     return clozes

@@ -1,11 +1,15 @@
 """How likely the model finds a fact's target."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from minillm.analysis.facts.cloze import Cloze
 from minillm.decoding import score_many
 from minillm.model import Transformer
+
+# A small model's first choice is often "the", with the right answer close behind. That is still knowing the fact.
+KNOWN_PROBABILITY = 0.05
 
 
 class Likelihood(NamedTuple):
@@ -14,6 +18,15 @@ class Likelihood(NamedTuple):
     log_probability: float  # of all the target's tokens
     n_tokens: int
     is_greedy: bool  # each of them is the likeliest
+
+    @property
+    def probability(self) -> float:
+        return math.exp(self.log_probability)
+
+    @property
+    def is_known(self) -> bool:
+        """True if the model would write the target, or gives it at least KNOWN_PROBABILITY."""
+        return self.is_greedy or self.probability >= KNOWN_PROBABILITY
 
     @property
     def per_token(self) -> float:

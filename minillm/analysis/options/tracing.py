@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from minillm.analysis.keywords import About, Options
 from minillm.analysis.options.common import FactPrompt, Facts, Resumable, Seeded, Subject
 from minillm.errors import MinillmError
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minillm.analysis.facts import Cloze, Fact, encode, encode_whole, likelihoods, read_facts, start_id
+from minillm.analysis.facts import Cloze, Fact, Likelihood, encode, encode_whole, likelihoods, read_facts, start_id
+from minillm.analysis.facts.likelihood import KNOWN_PROBABILITY
 from minillm.analysis.options.tracing import TraceFactsArguments, TraceOptions
 from minillm.analysis.records import input_file, screened
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.statistics import Interval, bootstrap
 from minillm.analysis.sweep import Sweep, analysis_call
-from minillm.analysis.tracing.runs import Runs
+from minillm.analysis.tracing.runs import RECORDED, Runs
 from minillm.analysis.tracing.single import draw_noise, effect_rows, embedding_std, restored_maps
+from minillm.decoding import record
 from minillm.errors import MinillmError
 from minillm.model import Transformer
 from minillm.text import Tokenizer
@@ -37,7 +39,8 @@ class Traced(NamedTuple):
     """What the trace of one fact adds to the average."""
 
     fact: Fact
-    cloze: Cloze
+    likelihood: Likelihood  # of the whole target
+    cloze: Cloze  # the test of the traced token
     p_clean: float
     p_corrupt: float
     scores: dict[str, Tensor]
@@ -51,7 +54,7 @@ class Average(Result):
 
     run: Run
     traces: list[Traced]
-    unknown: list[Fact]  # passed over, since the model would not write their targets
+    unknown: list[Fact]  # passed over, since the model would not write their targets and gives them under 5%
     input_file: dict[str, Any] | None = None
 
     @property
@@ -113,8 +116,9 @@ class Average(Result):
         known = [
             {"prompt": fact.prompt, "target": fact.target, "known": True, "input_ids": cloze.prompt}
             | {"subject_range": [cloze.subject.start, cloze.subject.stop], "p_clean": p_clean, "p_corrupt": p_corrupt}
+            | {"traced_id": cloze.target[0], "p_target": likelihood.probability, "greedy": likelihood.is_greedy}
             | {"scores": {kind: table.tolist() for kind, table in scores.items()}}
-            for fact, cloze, p_clean, p_corrupt, scores in self.traces
+            for fact, likelihood, cloze, p_clean, p_corrupt, scores in self.traces
         ]
         unknown = [{"prompt": fact.prompt, "target": fact.target, "known": False} for fact in self.unknown]
         return {
@@ -129,29 +133,36 @@ def trace_facts(model: Transformer, tokenizer: Tokenizer, options: TraceFactsArg
     given = read_facts(options.facts, "trace") if isinstance(options.facts, str | Path) else options.facts
     given = screened(given, lambda fact: encode(tokenizer, fact))
     settings = options.only(TraceOptions)
-    limit = options.limit
+    limit = options.limit or len(given)
     clozes = encode_whole(tokenizer, given, start_id(model, tokenizer))
-    inputs = {"facts_sha256": digest_of(given), "limit": limit}
+    inputs = {"facts_sha256": digest_of(given), "limit": options.limit}
     run = sweep.begin(describe_run("trace", model, inputs | settings.as_dict()))
+    tried: list[Likelihood] = []
     known: list[int] = []
-    n_tried = 0
-    while n_tried < len(clozes) and len(known) < (limit or len(clozes)):
-        some = likelihoods(model, clozes[n_tried : n_tried + (limit or len(clozes)) - len(known)])
-        known += [index for index, each in enumerate(some, n_tried) if each.is_greedy]
-        n_tried += len(some)
+    while len(tried) < len(clozes) and len(known) < limit:
+        tried += likelihoods(model, clozes[len(tried) : len(tried) + limit - len(known)])
+        known = [index for index, each in enumerate(tried) if each.is_known]
     if not known:
-        raise MinillmError(f"the model knows none of the {len(given)} facts: it would not write their targets")
+        raise MinillmError(
+            f"the model knows none of the {len(given)} facts: it would not write their targets, "
+            f"and gives each under {KNOWN_PROBABILITY:.0%}"
+        )
     std = embedding_std(model, [clozes[index] for index in known])
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
-        for place in todo:
-            cloze = clozes[known[place]]
-            runs = Runs(model, cloze, draw_noise(model, cloze, settings, std, known[place]))
-            yield place, [runs.p_clean, runs.p_corrupt, restored_maps(runs, settings)]
+        for number in todo:
+            cloze = clozes[known[number]]
+            noise = draw_noise(model, cloze, settings, std, known[number])
+            runs = Runs(record(model, cloze.ids, sites=RECORDED), tokenizer, cloze, noise)
+            yield number, [runs.place, runs.p_clean, runs.p_corrupt, restored_maps(runs, settings)]
 
-    results = sweep.map("Facts", [clozes[index].ids for index in known], work)
-    traces = [Traced(given[index], clozes[index], *result) for index, result in zip(known, results, strict=True)]
-    return Average(run, traces, [given[index] for index in sorted({*range(n_tried)} - {*known})], input_file(given))
+    results = sweep.map("Facts", [clozes[index].prompt + clozes[index].target for index in known], work)
+    traces = [
+        Traced(given[index], tried[index], clozes[index].at(place), *found)
+        for index, (place, *found) in zip(known, results, strict=True)
+    ]
+    unknown = [given[index] for index, each in enumerate(tried) if not each.is_known]
+    return Average(run, traces, unknown, input_file(given))
 
 
 def token_groups(cloze: Cloze) -> list[Sequence[int]]:

@@ -1,6 +1,6 @@
 """Activation patching (Wang et al. 2023): run a corrupt prompt with one activation taken from a clean prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from minillm.analysis.facts import MAX_TOKENS, Fact, encode
 from minillm.analysis.options.tracing import PatchArguments
 from minillm.analysis.results import Result, Rows, Run, describe_run
 from minillm.analysis.sweep import Sweep, analysis_call
-from minillm.decoding import Rerun, log_probs_from, record_many, rerun_many
+from minillm.analysis.tracing.targets import first_dependent
+from minillm.decoding import Rerun, record_many, rerun_many, score_many
 from minillm.errors import MinillmError
 from minillm.hooks import Hook, Site, Where
 from minillm.model import Transformer, common_prefix
@@ -26,8 +27,9 @@ CONTEXT_LENGTH = 16  # The prompt's last tokens or characters decide how an answ
 class Patching(Result):
     """What each clean activation brings back to a corrupt run. Its table is `effects`.
 
-    The metric is the target's log-probability, less that of `against` if it was given. For answers of one token, that
-    is their logit difference.
+    The metric is the log-probability of one token of the target, or its logit less that of `against`'s token. It is
+    the token at which the two answers part, or else the first that depends on the prompt. Those before it join both
+    prompts.
     """
 
     report_name = "patch"
@@ -38,6 +40,8 @@ class Patching(Result):
     corrupt_tokens: list[str]
     target: str
     against: str | None
+    measured: str  # the target's token that the metric reads
+    measured_against: str | None
     clean: float  # the metric on the clean prompt
     corrupt: float  # and on the corrupt one
     effects: Tensor  # [layer, head] or [layer, token]: the metric with that activation patched, less `corrupt`
@@ -66,7 +70,17 @@ class Patching(Result):
         return [(layer, column, float(self.effects[layer, column])) for layer, column in cells]
 
     def summary(self) -> dict[str, Any]:
-        names = ("site", "metric", "target", "against", "clean", "corrupt", "clean_tokens", "corrupt_tokens")
+        names: tuple[str, ...] = (
+            "site",
+            "metric",
+            "target",
+            "against",
+            "clean",
+            "corrupt",
+            "clean_tokens",
+            "corrupt_tokens",
+        )
+        names += ("measured", "measured_against")
         return {name: getattr(self, name) for name in names} | {"effects": self.effects.tolist()}
 
     def tables(self) -> dict[str, Rows]:
@@ -83,55 +97,66 @@ def patch(model: Transformer, tokenizer: Tokenizer, options: PatchArguments, swe
     """Find what carries the difference between two prompts, by patching each clean activation into the corrupt run."""
     clean = _prompt_ids(model, tokenizer, options.clean)
     corrupt = _prompt_ids(model, tokenizer, options.corrupt)
-    _check_pair(clean, corrupt, options.site)
+    _check_pair(clean, corrupt)
     target = _answer_ids(model, tokenizer, options.clean, options.target)
     against = None if options.against is None else _answer_ids(model, tokenizer, options.clean, options.against)
-    if target == against:
-        raise MinillmError("`target` and `against` are the same tokens, so their difference is always 0")
+    if against and common_prefix(target, against) == min(len(target), len(against)):
+        raise MinillmError(
+            "`target` and `against` are the same tokens, so their difference is always 0"
+            if target == against
+            else "one of `target` and `against` is the start of the other, so no token tells them apart"
+        )
+    _check_size(clean + target[:-1], corrupt, options.site)
     run = sweep.begin(describe_run("patch", model, options.as_dict()))
 
-    # Answers that differ in their last token alone are read from one run.
-    by_answer_prefix: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
-    for sign, answer in [(1, target), (-1, against)]:
-        if answer:
-            by_answer_prefix.setdefault(tuple(answer[:-1]), []).append((sign, answer))
-    pairs = [_CleanAndCorrupt(model, clean, corrupt, options.site, answers) for answers in by_answer_prefix.values()]
-
-    def work(layers: list[int]) -> Iterator[tuple[int, Tensor]]:
-        for layer in layers:
-            yield layer, torch.stack([pair.effects(layer) for pair in pairs]).sum(0)
-
-    by_layer = sweep.map("Layers", [corrupt] * model.config.n_layers, work)
+    place = common_prefix(target, against) if against else _dependent_place(model, tokenizer, clean, corrupt, target)
+    joined = target[:place]
+    rival = against[place] if against else None
+    pair = _CleanAndCorrupt(model, clean + joined, corrupt + joined, options.site, target[place], rival)
+    prompts = [corrupt + joined] * model.config.n_layers
+    by_layer = sweep.map("Layers", prompts, lambda layers: ((layer, pair.effects(layer)) for layer in layers))
+    n_fed = len(clean) + place
+    labels = token_labels(tokenizer, clean + target)
     return Patching(
         run=run,
         site=options.site,
-        clean_tokens=token_labels(tokenizer, clean),
-        corrupt_tokens=token_labels(tokenizer, corrupt),
+        clean_tokens=labels[:n_fed],
+        corrupt_tokens=token_labels(tokenizer, corrupt + target)[:n_fed],
         target=tokenizer.decode(target, mid_text=True),
-        against=None if against is None else tokenizer.decode(against, mid_text=True),
-        clean=sum(pair.clean_metric for pair in pairs),
-        corrupt=sum(pair.corrupt_metric for pair in pairs),
+        against=tokenizer.decode(against, mid_text=True) if against else None,
+        measured=labels[n_fed],
+        measured_against=token_labels(tokenizer, clean + against)[n_fed] if against else None,
+        clean=pair.clean_metric,
+        corrupt=pair.corrupt_metric,
         effects=torch.stack(by_layer),
     )
 
 
+def _dependent_place(
+    model: Transformer, tokenizer: Tokenizer, clean: list[int], corrupt: list[int], target: list[int]
+) -> int:
+    """Return the place of the target's first token that depends on which of the prompts it follows."""
+    if len(target) == 1:
+        return 0
+    after_clean, after_corrupt = score_many(model, [(clean, target), (corrupt, target)])
+    return first_dependent(tokenizer, target, (after_clean.log_probs - after_corrupt.log_probs).tolist())
+
+
 class _CleanAndCorrupt:
-    """The clean and the corrupt run, each followed by all but the last token of some answers."""
+    """The clean and the corrupt run, and the metric of the token that follows them."""
 
     def __init__(
-        self, model: Transformer, clean: list[int], corrupt: list[int], site: Site, answers: list[tuple[int, list[int]]]
+        self, model: Transformer, clean: list[int], corrupt: list[int], site: Site, token: int, rival: int | None
     ) -> None:
         self.model = model
         self.site = site
-        self.answers = answers  # each with the sign of its log-probability in the metric
-        self.n_prompt = len(clean)
+        self.token = token
+        self.rival = rival
         self.first_change = common_prefix(clean, corrupt)  # Before it, the two runs are the same.
-        *fed, _ = answers[0][1]
-        self.n_outputs = len(fed) + 1
         # With these, a rerun can start at the patched block, or after it.
         sites: list[Site] = [site, "resid", *(["resid_mid"] if site == "mlp_out" else [])]  # type: ignore[list-item]
-        self.clean, self.corrupt = record_many(model, [clean + fed, corrupt + fed], sites=sites)
-        finals = torch.cat([record["resid", -1][-self.n_outputs :] for record in (self.clean, self.corrupt)])
+        self.clean, self.corrupt = record_many(model, [clean, corrupt], sites=sites)
+        finals = torch.stack([record["resid", -1][-1] for record in (self.clean, self.corrupt)])
         self.clean_metric, self.corrupt_metric = self._metrics(finals).tolist()
 
     @torch.no_grad()
@@ -140,26 +165,25 @@ class _CleanAndCorrupt:
         source = self.clean[self.site, layer]
 
         def patch_heads(x: Tensor, where: Where) -> None:
-            rows = (where.positions < self.n_prompt).nonzero()[:, 0]
-            heads = where.prompts[rows]  # Rerun number i patches head i.
-            x[rows, heads] = source[where.positions[rows], heads]
+            heads = where.prompts  # Rerun number i patches head i.
+            x[torch.arange(len(x), device=x.device), heads] = source[where.positions, heads]
 
         def patch_tokens(x: Tensor, where: Where) -> None:
             rows = (where.positions == self.first_change + where.prompts).nonzero()[:, 0]
             x[rows] = source[where.positions[rows]]
 
         by_head = self.site in HEAD_SITES
-        starts = [self.first_change] * source.shape[1] if by_head else range(self.first_change, self.n_prompt)
-        reruns = [Rerun(self.corrupt, start, self.n_outputs) for start in starts]
+        starts = [self.first_change] * source.shape[1] if by_head else range(self.first_change, len(source))
+        reruns = [Rerun(self.corrupt, start, 1) for start in starts]
         (finals,) = rerun_many(reruns, [Hook(self.site, patch_heads if by_head else patch_tokens, layer)])
         effects = self._metrics(finals) - self.corrupt_metric
         return effects if by_head else torch.cat([effects.new_zeros(self.first_change), effects])
 
     def _metrics(self, finals: Tensor) -> Tensor:
-        """Return the metric of each run, from the last residual streams of the tokens that it reads."""
-        n_runs = len(finals) // self.n_outputs
-        parts = [sign * log_probs_from(self.model, finals, answer * n_runs) for sign, answer in self.answers]
-        return torch.stack(parts).view(len(parts), n_runs, self.n_outputs).sum((0, 2))
+        """Return the metric of each run, from the last residual stream of its last token."""
+        logits = self.model.logits(finals)
+        baseline = logits.logsumexp(-1) if self.rival is None else logits[:, self.rival]
+        return (logits[:, self.token] - baseline).cpu()
 
 
 def _prompt_ids(model: Transformer, tokenizer: Tokenizer, prompt: str | Sequence[int]) -> list[int]:
@@ -184,10 +208,11 @@ def _answer_ids(
         model.config.check_tokens(answer)
         return list(answer)
     ending = prompt[-CONTEXT_LENGTH:] if isinstance(prompt, str) else tokenizer.decode(prompt[-CONTEXT_LENGTH:])
+    model.config.check_characters(answer)
     return encode(tokenizer, Fact(ending, "", "", answer), None).target
 
 
-def _check_pair(clean: list[int], corrupt: list[int], site: Site) -> None:
+def _check_pair(clean: list[int], corrupt: list[int]) -> None:
     if len(clean) != len(corrupt):
         raise MinillmError(
             f"the clean prompt has {len(clean):,} tokens and the corrupt one {len(corrupt):,}: "
@@ -195,7 +220,10 @@ def _check_pair(clean: list[int], corrupt: list[int], site: Site) -> None:
         )
     if clean == corrupt:
         raise MinillmError("the clean and the corrupt prompt are the same")
-    n_patched = len(clean) - common_prefix(clean, corrupt)
+
+
+def _check_size(fed: list[int], corrupt: list[int], site: Site) -> None:
+    n_patched = len(fed) - common_prefix(fed, corrupt)
     if site not in HEAD_SITES and n_patched > MAX_TOKENS:  # The work grows with the square of it.
         raise MinillmError(
             f"patching by token is limited to {MAX_TOKENS} tokens from where the prompts part, and these have "

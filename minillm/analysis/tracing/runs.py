@@ -7,32 +7,38 @@ import torch
 from torch import Tensor
 
 from minillm.analysis.facts import Cloze
-from minillm.decoding import Rerun, log_probs_from, record_many, rerun_many
+from minillm.analysis.tracing.targets import first_dependent
+from minillm.decoding import Record, Rerun, log_probs_from, record_many, rerun_many
 from minillm.hooks import Hook, Site, Where
-from minillm.model import Transformer
+from minillm.text import Tokenizer
 
 RECORDED: list[Site] = ["heads", "attn_out", "resid_mid", "mlp_out", "resid"]
 
 
 class Runs:
-    """One fact's clean run and its noisy runs, recorded so that parts of them can be run again."""
+    """One fact's clean run and its noisy runs, recorded so that parts of them can be run again.
 
-    def __init__(self, model: Transformer, cloze: Cloze, noise: Tensor) -> None:
-        """`noise` [sample, subject token, W] is added to the subject's embeddings. Run 0 is the clean one."""
-        self.model = model
-        self.cloze = cloze
-        self.n_samples = len(noise)
-        by_run = torch.cat([torch.zeros_like(noise[:1]), noise]).to(model.device)
+    They measure one token of the target: the first that depends on the subject. `cloze` is the test of that token.
+    """
 
-        def corrupt(x: Tensor, where: Where) -> Tensor:
-            return x + by_run[where.prompts, where.positions - cloze.subject.start]
+    def __init__(self, clean: Record, tokenizer: Tokenizer, whole: Cloze, noise: Tensor) -> None:
+        """`clean` records `whole.ids` at RECORDED. `noise` [sample, subject token, W] is added to the embeddings."""
+        self.model = clean.call.model
+        self.clean = clean
+        self.noisy = self._record_noisy(whole, noise)
 
-        noisy = Hook("embed", corrupt, tokens=cloze.subject)
-        self.records = record_many(model, [cloze.ids] * len(by_run), sites=RECORDED, hooks=noisy)
-        final = torch.cat([record["resid", -1][-len(cloze.target) :] for record in self.records])
-        probabilities = self._probabilities(final)
-        self.p_clean = float(probabilities[0])
-        self.p_corrupt = float(probabilities[1:].mean())
+        finals = torch.cat([record["resid", -1][-len(whole.target) :] for record in (clean, *self.noisy)])
+        log_probs = log_probs_from(self.model, finals, whole.target * (1 + len(noise)))
+        probabilities = log_probs.double().exp().view(-1, len(whole.target))  # [run, target token]
+        losses = probabilities[0].log() - probabilities[1:].mean(0).log()
+        self.place = first_dependent(tokenizer, whole.target, losses.tolist())
+        self.cloze = whole.at(self.place)
+        if self.cloze.ids != whole.ids:  # Every rerun goes to the end of its record, so later tokens would cost more.
+            self.noisy = self._record_noisy(self.cloze, noise)
+
+        self.p_clean = float(probabilities[0, self.place])
+        self.p_by_sample = probabilities[1:, self.place]
+        self.p_corrupt = float(self.p_by_sample.mean())
 
     @torch.no_grad()
     def restored(
@@ -44,13 +50,13 @@ class Runs:
         head: int | None = None,
         severed: Site | None = None,
     ) -> Tensor:
-        """Return [span, window]: the target's mean probability with `site` clean at those tokens and layers.
+        """Return [sample, span, window]: the traced token's probability with `site` clean at those tokens and layers.
 
         With `head`, only that head is restored. `severed` is a site that stays corrupted at those tokens in every
         layer above the window.
         """
-        cells = list(product(range(1, 1 + self.n_samples), spans))  # Each is a noisy run with a span to restore.
-        reruns = [Rerun(self.records[run], span.start, len(self.cloze.target)) for run, span in cells]
+        cells = list(product(range(len(self.noisy)), spans))  # Each is a noisy run with a span to restore.
+        reruns = [Rerun(self.noisy[run], span.start, 1) for run, span in cells]
         span_stops = torch.tensor([span.stop for _, span in cells], device="cpu")
         own_runs = torch.tensor([run for run, _ in cells], device="cpu")
 
@@ -61,9 +67,9 @@ class Runs:
                 cell, position = where.prompts.cpu(), where.positions.cpu()
                 rows = (position < span_stops[cell]).nonzero()[:, 0]  # A rerun starts with its span.
                 if is_clean:
-                    source = self.records[0][held, where.layer][position[rows]]
+                    source = self.clean[held, where.layer][position[rows]]
                 else:
-                    by_run = torch.stack([record[held, where.layer] for record in self.records])
+                    by_run = torch.stack([record[held, where.layer] for record in self.noisy])
                     source = by_run[own_runs[cell[rows]], position[rows]]
                 part = slice(None) if head is None else head
                 x[rows, part] = source[:, part]
@@ -77,10 +83,17 @@ class Runs:
 
         hook_sets = list(map(hooks_for, windows))
         by_window = torch.stack(list(map(self._probabilities, rerun_many(reruns, hook_sets))), dim=-1)
-        return by_window.view(self.n_samples, len(spans), len(windows)).mean(0)
+        return by_window.view(len(self.noisy), len(spans), len(windows))
+
+    def _record_noisy(self, cloze: Cloze, noise: Tensor) -> list[Record]:
+        noise = noise.to(self.model.device)
+
+        def corrupt(x: Tensor, where: Where) -> Tensor:
+            return x + noise[where.prompts, where.positions - cloze.subject.start]
+
+        hook = Hook("embed", corrupt, tokens=cloze.subject)
+        return record_many(self.model, [cloze.ids] * len(noise), sites=RECORDED, hooks=hook)
 
     def _probabilities(self, final: Tensor) -> Tensor:
-        """Return the joint probability of the target's tokens in each run, from their last residual streams."""
-        target = self.cloze.target
-        log_probs = log_probs_from(self.model, final, target * (len(final) // len(target)))
-        return log_probs.view(-1, len(target)).double().sum(-1).exp()
+        """Return the traced token's probability in each run, from their last residual streams."""
+        return log_probs_from(self.model, final, self.cloze.target * len(final)).double().exp()

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, start_id
-from minillm.analysis.facts.heads import strongest, subject_weights
+from minillm.analysis.facts import Cloze, Fact, Likelihood, encode_checked, start_id
+from minillm.analysis.facts.heads import TOP_K, strongest, subject_weights
 from minillm.analysis.options.tracing import TraceArguments, TraceOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run
+from minillm.analysis.statistics import bootstrap
 from minillm.analysis.sweep import Sweep, analysis_call
 from minillm.analysis.tracing.kinds import KINDS, windows
-from minillm.analysis.tracing.runs import Runs
-from minillm.decoding import Sampling, generate
-from minillm.model import Transformer
+from minillm.analysis.tracing.runs import RECORDED, Runs
+from minillm.decoding import record
+from minillm.model import Transformer, common_prefix
 from minillm.text import Tokenizer
 from minillm.text.spelling import token_labels
 
+LEAST_TOTAL_EFFECT = 0.1  # as a share of the clean probability; under it, the answer hardly rests on the subject
 CONFIRMING_SHARE = 0.01  # of the total effect, which a head must bring back alone
 
 
@@ -30,24 +32,51 @@ class SubjectHead(NamedTuple):
     weight: float  # from the last token onto the subject
     effect: float  # of restoring this head's output there, and nothing else
     confirmed: bool
+    low: float  # the effect's interval over the draws of noise
+    high: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Trace(Result):
-    """How much of a fact comes back when one state of a corrupted run is restored. Its main table is `effects`."""
+    """How much of a fact comes back when one state of a corrupted run is restored. Its main table is `effects`.
+
+    It follows one token of the target: the first that depends on the subject. Those before it join the prompt.
+    """
 
     report_name = "trace"
 
     run: Run
-    cloze: Cloze
+    cloze: Cloze  # the test of the traced token
     tokens: list[str]
     target: str
-    prediction: str  # the model's own next token
-    known: bool  # whether the target is what the model would write
+    traced: str  # the token that `p_clean`, `p_corrupt` and `scores` are probabilities of
+    prediction: str  # what the model would write, up to the first token that is not the target's
+    rank: int  # of the target's token there, among the model's choices; 1 if it would write the whole target
+    p_target: float  # of the whole target, in the clean run
+    known: bool  # whether the model would write the target, or gives it at least 5%
+    has_effect: bool  # whether noise on the subject takes a tenth or more of `p_clean`, and not by chance
     p_clean: float
     p_corrupt: float
-    scores: dict[str, Tensor]  # kind: [token, layer], the target's probability with that state restored
+    scores: dict[str, Tensor]  # kind: [token, layer], the probability with that state restored
     heads: list[SubjectHead]
+
+    @property
+    def knowledge(self) -> str:
+        """A sentence on how well the model knows the fact."""
+        share = f"{self.p_target:.1%}" if self.p_target >= 0.001 else "under 0.1%"
+        if self.rank == 1:
+            return f"The model would write the target, and gives it {share}."
+        choice = f"it gives the target {share}, as its choice number {self.rank:,} behind {self.prediction!r}"
+        return f"The model {'knows' if self.known else 'hardly knows'} this fact: {choice}."
+
+    @property
+    def no_finding(self) -> str | None:
+        """A sentence on why the maps locate nothing and no head is confirmed, if that is so."""
+        if not self.known:
+            return "With so little to bring back, the maps locate no fact, and no head is confirmed."
+        if not self.has_effect:
+            return "Noise on the subject has no clear effect, so the maps locate no fact, and no head is confirmed."
+        return None
 
     @property
     def labels(self) -> list[str]:
@@ -60,7 +89,8 @@ class Trace(Result):
 
     def summary(self) -> dict[str, Any]:
         return {
-            **{key: getattr(self, key) for key in ("tokens", "target", "prediction", "known", "p_clean", "p_corrupt")},
+            **{key: getattr(self, key) for key in ("tokens", "target", "traced", "prediction", "rank", "p_target")},
+            **{key: getattr(self, key) for key in ("known", "has_effect", "p_clean", "p_corrupt")},
             "input_ids": self.cloze.prompt,
             "subject_range": [self.cloze.subject.start, self.cloze.subject.stop],
             "start_token_added": self.cloze.start_added,
@@ -78,33 +108,53 @@ def trace(model: Transformer, tokenizer: Tokenizer, options: TraceArguments, swe
     """Find the layers and tokens that carry a fact: add noise to its subject, and restore one state at a time."""
     settings = options.only(TraceOptions)
     fact = Fact.of(options.prompt, options.subject, options.target)
-    cloze = encode(tokenizer, fact, start_id(model, tokenizer))
+    whole = encode_checked(tokenizer, fact, start_id(model, tokenizer))
     inputs = {"prompt": fact.prompt, "subject": options.subject, "target": options.target}
     run = sweep.begin(describe_run("trace", model, inputs | settings.as_dict()))
-    prediction = generate(model, cloze.prompt, max_tokens=1, sampling=Sampling.greedy()).tokens
-    cloze = cloze._replace(target=cloze.target or prediction)
-    runs = Runs(model, cloze, draw_noise(model, cloze, settings, embedding_std(model, [cloze])))
-    scores = restored_maps(runs, settings, lambda done: sweep.progress("Maps", done, len(settings.kinds)))
+    clean = record(model, whole.ids, sites=RECORDED, attention=True, top_k=TOP_K)
+    log_probs = model.logits(clean["resid", -1][len(whole.prompt) - 1 :]).log_softmax(-1).cpu()
+    likeliest = log_probs.argmax(-1).tolist()
+    whole = whole._replace(target=whole.target or likeliest)
+    of_target = log_probs[range(len(likeliest)), whole.target]
+    likelihood = Likelihood(float(of_target.sum()), len(likeliest), likeliest == whole.target)
+    parting = common_prefix(likeliest[:-1], whole.target)
+    n_ahead = int((log_probs[parting] > of_target[parting]).sum())
 
-    weights = subject_weights(model, cloze)
-    last = range(len(cloze.prompt) - 1, len(cloze.prompt))
-    heads = []
-    for layer, head in strongest(weights):
-        effect = float(runs.restored("heads", [last], [range(layer, layer + 1)], head=head)) - runs.p_corrupt
-        confirmed = effect > CONFIRMING_SHARE * (runs.p_clean - runs.p_corrupt) > 0
-        heads.append(SubjectHead(layer, head, float(weights[layer, head]), effect, confirmed))
+    runs = Runs(clean, tokenizer, whole, draw_noise(model, whole, settings, embedding_std(model, [whole])))
+    scores = restored_maps(runs, settings, lambda done: sweep.progress("Maps", done, len(settings.kinds)))
+    total = bootstrap((runs.p_clean - runs.p_by_sample).numpy(), seed=settings.seed)
+    has_effect = total.low > 0 and total.mean >= LEAST_TOTAL_EFFECT * runs.p_clean
+    labels = token_labels(tokenizer, whole.prompt + whole.target)
     return Trace(
         run=run,
-        cloze=cloze,
-        tokens=token_labels(tokenizer, cloze.prompt),
-        target=tokenizer.decode(cloze.target, mid_text=True),
-        prediction=tokenizer.decode(prediction, mid_text=True),
-        known=likelihoods(model, [cloze])[0].is_greedy,
+        cloze=runs.cloze,
+        tokens=labels[: len(runs.cloze.prompt)],
+        target=tokenizer.decode(whole.target, mid_text=True),
+        traced=labels[len(runs.cloze.prompt)],
+        prediction=tokenizer.decode(likeliest[: parting + 1], mid_text=True),
+        rank=1 if likelihood.is_greedy else max(1 + n_ahead, 2),  # It may have lost a tie.
+        p_target=likelihood.probability,
+        known=likelihood.is_known,
+        has_effect=has_effect,
         p_clean=runs.p_clean,
         p_corrupt=runs.p_corrupt,
         scores=scores,
-        heads=heads,
+        heads=_subject_heads(runs, may_confirm=likelihood.is_known and has_effect, seed=settings.seed),
     )
+
+
+def _subject_heads(runs: Runs, may_confirm: bool, seed: int) -> list[SubjectHead]:
+    """Restore each of the heads that look most at the subject, alone and at the last token."""
+    weights = subject_weights(runs.clean, runs.cloze)
+    last = range(len(runs.cloze.prompt) - 1, len(runs.cloze.prompt))
+    least = CONFIRMING_SHARE * (runs.p_clean - runs.p_corrupt)
+    heads = []
+    for layer, head in strongest(weights):
+        restored = runs.restored("heads", [last], [range(layer, layer + 1)], head=head).flatten()
+        effect, low, high = bootstrap((restored - runs.p_by_sample).numpy(), seed=seed)
+        confirmed = may_confirm and effect > least and low > 0
+        heads.append(SubjectHead(layer, head, float(weights[layer, head]), effect, confirmed, low, high))
+    return heads
 
 
 def embedding_std(model: Transformer, clozes: Sequence[Cloze]) -> float:
@@ -123,7 +173,7 @@ def draw_noise(model: Transformer, cloze: Cloze, settings: TraceOptions, std: fl
 def restored_maps(
     runs: Runs, settings: TraceOptions, progress: Callable[[int], None] = lambda done: None
 ) -> dict[str, Tensor]:
-    """For each kind, the target's probability with each state restored, as [token, layer].
+    """For each kind, the traced token's mean probability with each state restored, as [token, layer].
 
     Noise never reaches the tokens before the subject, so they need no run.
     """
@@ -135,7 +185,7 @@ def restored_maps(
         progress(len(maps))
         scores = runs.restored(
             KINDS[name].site, tokens, windows(name, n_layers, settings.window), severed=KINDS[name].severed
-        )
+        ).mean(0)
         maps[name] = torch.cat([scores.new_full((cloze.subject.start, n_layers), runs.p_corrupt), scores])
     progress(len(maps))
     return maps
