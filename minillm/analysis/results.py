@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 # A command's number rises when a change of its rules changes what it finds. A run that has none is of version 1.
 METHOD_VERSIONS = {"detect": 2, "ablate": 2, "explain": 2, "trace": 2, "edit": 2, "position": 2, "dataset": 2, "patch": 2}
+RESULTS = Path("results")  # where a run goes that is given no folder
 SUMMARY = "summary.json"
 TABLE_SUFFIXES = (".csv", ".jsonl")
 FILES_KEY = "result_files"  # in the summary of a result that writes files which its command is not known for
@@ -153,7 +154,7 @@ def default_folder(run: Run) -> Path:
     """Return the folder under results/ that is named for the run's command, model and settings."""
     model = [Path(run["model"]).name] if "model" in run else []
     name = "-".join([run["command"], *model, digest_of(run)[:8]])
-    return Path("results", re.sub(r"[^\w.-]+", "-", name))
+    return RESULTS / re.sub(r"[^\w.-]+", "-", name)
 
 
 @contextmanager

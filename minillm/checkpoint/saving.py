@@ -1,6 +1,7 @@
 """Writing a model as an ordinary checkpoint."""
 
 import json
+import os
 import shutil
 import tempfile
 from dataclasses import replace
@@ -51,13 +52,16 @@ def save(model: Transformer, folder: str | Path, *, shard_bytes: int = 4 * 10**9
 
 
 def check_target(model: Transformer, folder: str | Path) -> Path:
-    """Return the folder as an absolute path, or raise if saving there would overwrite something."""
+    """Return the folder as an absolute path, or raise if the model cannot be saved there."""
     target = Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise MinillmError(f"{folder} already exists, and saving never overwrites: choose a new folder")
     origins = [model.source.folder, model.source.adapter] if model.source else []
     if any(origin and target.is_relative_to(origin) for origin in origins):
         raise MinillmError(f"{folder} is inside the checkpoint that the model came from: choose another folder")
+    parent = next(each for each in target.parents if each.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise MinillmError(f"could not save to {folder}: {parent} is not a folder that you can write to")
     return target
 
 

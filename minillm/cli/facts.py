@@ -31,6 +31,10 @@ def _patching(name: str) -> Any:
     return Option(help=help_of(PatchArguments, name), rich_help_panel="Activation patching")
 
 
+def _repeated(name: str, *flags: str) -> Any:
+    return Option(*flags, metavar="PROMPT", help=f"{help_of(EditArguments, name)} It may be repeated.")
+
+
 def trace(
     context: Context,
     options: TraceOptions,
@@ -84,23 +88,41 @@ def edit(
     prompt: Prompt = None,
     subject: Subject = None,
     target: Annotated[str | None, Option(help=help_of(EditArguments, "target"))] = None,
+    original: Annotated[str | None, Option(help=help_of(EditArguments, "original"))] = None,
+    paraphrases: Annotated[list[str] | None, _repeated("paraphrases", "--paraphrase")] = None,
+    neighbours: Annotated[list[str] | None, _repeated("neighbours", "--neighbour", "--neighbor")] = None,
     facts: Facts = None,
     limit: Limit = None,
     save_model: Annotated[Path | None, Option(metavar="DIR", help="Also write the edited checkpoint here.")] = None,
     folder: Out = None,
 ) -> None:
-    """Write a fact into the weights, and score the result. The checkpoint itself is never changed.
+    """Write a fact into the weights, and score the result and its damage. The checkpoint itself is never changed.
 
     Example: minillm edit --prompt "{} is in the city of" --subject "The Eiffel Tower" --target Rome
     """
     from minillm.analysis import rome
-    from minillm.analysis.facts import Fact, read_facts
-    from minillm.checkpoint.saving import check_target, save
+    from minillm.analysis.facts import read_facts
+    from minillm.analysis.rome.editing import fact_of
+    from minillm.checkpoint.saving import check_target, config_json, save
 
     one = _one_fact(facts, prompt, subject, target)
     if prompt is not None and target is None:
         raise MinillmError("give the new answer as --target")
-    given = read_facts(facts, "edit", limit) if facts else [Fact.of(*one, "Rome" if target is None else target)]
+    if facts:
+        if own_flags := _given(context, "original", "paraphrases", "neighbours"):
+            raise MinillmError(f"`{own_flags[0]}` is for one fact: with --facts, give it as a column of the file")
+        given = read_facts(facts, "edit", limit)
+    else:
+        arguments = EditArguments(
+            *one,
+            "Rome" if target is None else target,
+            original=original,
+            paraphrases=paraphrases or (),
+            neighbours=neighbours or (),
+        )
+        given = [fact_of(arguments)]
+    if save_model:
+        _check_apart(folder, save_model)
     if save_model and len(given) > 1 and options.method == "rome":
         if _given(context, "method"):
             raise MinillmError('rome edits each fact alone, which leaves no one model to save: use `method="memit"`')
@@ -108,6 +130,7 @@ def edit(
     model, tokenizer = setup.load()
     if save_model:
         check_target(model, save_model)
+        config_json(model)  # It refuses a model that no checkpoint can describe.
     analysis = partial(rome.edit_facts, model, tokenizer, given, **options.as_dict())
     editing = run_and_report("edit", folder, lambda sweep: analysis(sweep=sweep), _print_edit)
     if len(editing.rolled_back) == len(editing.facts):
@@ -116,6 +139,24 @@ def edit(
         editing.edit.apply(model)
         save(model, save_model)
         print(f"Model: {save_model}")
+
+
+def _check_apart(folder: Path | None, save_model: Path) -> None:
+    """Refuse a folder for the checkpoint that the run itself would write to first, since saving needs an empty one."""
+    from minillm import report
+    from minillm.analysis.results import RESULTS
+    from minillm.analysis.rome.store import cache_folder
+
+    results, checkpoint = (path.expanduser().resolve() for path in (folder or RESULTS, save_model))
+    for name, written in {"results": results, "cached statistics": cache_folder().resolve()}.items():
+        if written.is_relative_to(checkpoint):
+            raise MinillmError(
+                f"the {name} go to {written}, so --save-model {save_model} would not be empty: choose another folder"
+            )
+    if checkpoint.is_relative_to(results):
+        name = checkpoint.relative_to(results).parts[0]
+        if name in ("run.json", *report.files_of("edit")) or name.startswith("."):
+            raise MinillmError(f"the results in {results} use the name {name}: choose another folder for --save-model")
 
 
 def _given(context: Context, *names: str) -> list[str]:
@@ -173,9 +214,9 @@ def _print_edit(editing: "Editing") -> None:
     means = editing.means
     is_single = len(editing.facts) == 1
     if is_single:
-        for when, ((_, writing),) in ("Before:", editing.before), ("After: ", editing.after):
-            print(when, repr(editing.facts[0].prompt + writing.text))
-        print()
+        (_, before, after), *others = editing.readings()
+        print("Before:", repr(editing.facts[0].prompt + before.text))
+        print("After: ", repr(editing.facts[0].prompt + after.text), end="\n\n")
     rows = [
         [
             name.replace("_", " "),
@@ -186,6 +227,14 @@ def _print_edit(editing: "Editing") -> None:
     print_table(
         ["", *means], [*rows, ["perplexity", f"{editing.perplexity_before:.1f}", f"{editing.perplexity_after:.1f}"]]
     )
+    print(f"\n{editing.damage}")
+    if is_single and others:
+        rows = [
+            [f"{kind}: {fact.prompt!r}", f"{old.probability:.1%}", f"{new.probability:.1%}", "yes" * new.holds_target]
+            for (kind, fact), old, new in others
+        ]
+        print()
+        print_table(["the target's probability", "before", "after", "written"], rows)
     for reason in editing.rolled_back:
         print(f"Rolled back {escape_controls(reason)}")
     if editing.edit:

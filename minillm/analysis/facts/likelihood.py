@@ -16,8 +16,8 @@ class Likelihood(NamedTuple):
     """How likely the model finds a target after its prompt."""
 
     log_probability: float  # of all the target's tokens
-    n_tokens: int
-    is_greedy: bool  # each of them is the likeliest
+    likeliest: list[int]  # the model's first choice at each of them
+    is_greedy: bool  # those choices are the target
 
     @property
     def probability(self) -> float:
@@ -30,10 +30,10 @@ class Likelihood(NamedTuple):
 
     @property
     def per_token(self) -> float:
-        return self.log_probability / self.n_tokens
+        return self.log_probability / len(self.likeliest)
 
 
 def likelihoods(model: Transformer, clozes: Sequence[Cloze]) -> list[Likelihood]:
     """Return the likelihood of each cloze's target. All are scored in one batch."""
     scores = score_many(model, [(cloze.prompt, cloze.target) for cloze in clozes])
-    return [Likelihood(float(each.log_probs.sum()), len(each.tokens), each.likeliest == each.tokens) for each in scores]
+    return [Likelihood(float(each.log_probs.sum()), each.likeliest, each.likeliest == each.tokens) for each in scores]

@@ -1,6 +1,7 @@
 """The arguments of editing facts."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,7 +10,7 @@ from minillm.analysis.options.common import FactPrompt, Facts, Resumable, Seeded
 from minillm.errors import MinillmError
 
 if TYPE_CHECKING:
-    pass
+    from minillm.analysis.facts import Neighbour
 
 EditMethod = Literal["rome", "sequential", "memit"]
 
@@ -82,6 +83,16 @@ class MakeEditArguments(EditOptions, ShowsProgress):
 @dataclass(frozen=True)
 class EditArguments(MakeEditArguments, Resumable):
     """The arguments of `rome.edit`."""
+
+    _: KW_ONLY
+    original: Annotated[str | None, About("The answer that the target replaces, to compare it with.")] = None
+    paraphrases: Annotated[
+        Sequence[str], About("The prompt in other words, where the target should follow too. {} is the subject.")
+    ] = ()
+    neighbours: Annotated[
+        Sequence["str | Neighbour"],
+        About("A whole prompt about another subject, whose answer should stay. In Python, also a rome.Neighbour."),
+    ] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Editing facts: choosing the layers, keeping or rolling back each update, and scoring the result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,25 +9,29 @@ from typing import Any, NamedTuple
 import torch
 
 from minillm import __version__
-from minillm.analysis.facts import Fact, encode, encode_whole, read_facts
-from minillm.analysis.facts.heads import strongest, subject_weights
+from minillm.analysis.facts import Cloze, Fact, Neighbour, encode_checked, encode_whole, read_facts
+from minillm.analysis.facts.fact import SLOT
+from minillm.analysis.facts.heads import TOP_K, strongest, subject_weights
 from minillm.analysis.options.editing import EditArguments, EditFactsArguments, EditOptions, MakeEditArguments
 from minillm.analysis.records import input_file, screened
 from minillm.analysis.results import Result, Rows, Run, describe_run, digest_of
 from minillm.analysis.rome import store
 from minillm.analysis.rome.editor import Editor
 from minillm.analysis.rome.edits import Applied, Edit, Update
-from minillm.analysis.rome.evaluation import Scores, Writing, averaged, perplexity, score, write
+from minillm.analysis.rome.evaluation import Judged, averaged, judge, perplexity, score
 from minillm.analysis.rome.layers import try_layers
+from minillm.analysis.rome.probes import Probe, Reading, probes_of
 from minillm.analysis.rome.settings import memit_layers, usual_layer
+from minillm.analysis.rome.subjects import Others, SubjectFinder
 from minillm.analysis.statistics import Interval
 from minillm.analysis.sweep import Sweep, analysis_call
+from minillm.decoding import record
 from minillm.errors import MinillmError, check_range
 from minillm.model import NotFiniteError, Transformer
 from minillm.text import Tokenizer
 
 WORST_PERPLEXITY = 1.5  # times the unedited model's; past it, an edit is rolled back
-Judged = tuple[Scores, Writing]
+FACTS_AT_ONCE = 32  # whose probes are scored in one batch
 
 
 class Attempt(NamedTuple):
@@ -50,6 +54,7 @@ class Editing(Result):
     edit: Edit | None  # None if every update was rolled back, or if several facts were each edited alone
     layers: list[int]
     attempts: list[Attempt]
+    probes: list[list[Probe]]  # each fact's own prompt, its paraphrases and neighbours, and its other subjects
     before: list[Judged]
     after: list[Judged]
     perplexity_before: float
@@ -59,9 +64,34 @@ class Editing(Result):
     input_file: dict[str, Any] | None = None
 
     @cached_property
+    def scores(self) -> dict[str, list[dict[str, float | None]]]:
+        """Each fact's measures, under "before" and "after"."""
+        return {
+            when: [
+                score(probes, judged.readings, unedited.readings)._asdict() | {"fluency": judged.fluency}
+                for probes, judged, unedited in zip(self.probes, getattr(self, when), self.before, strict=True)
+            ]
+            for when in ("before", "after")
+        }
+
+    @cached_property
     def means(self) -> dict[str, dict[str, Interval]]:
         """Each measure's mean over the facts, with its interval, under "before" and "after"."""
-        return {when: averaged(getattr(self, when), self.run["settings"]["seed"]) for when in ("before", "after")}
+        return {when: averaged(scores, self.run["settings"]["seed"]) for when, scores in self.scores.items()}
+
+    def readings(self, number: int = 0) -> list[tuple[Probe, Reading, Reading]]:
+        """Return each probe of one fact, with what the model makes of it before and after the edit."""
+        return list(zip(self.probes[number], self.before[number].readings, self.after[number].readings, strict=True))
+
+    @property
+    def damage(self) -> str:
+        """A sentence on how many other subjects the edit has given the target."""
+        readings = [each for number in range(len(self.facts)) for each in self.readings(number)]
+        counts = []
+        for kind in ("near", "unrelated"):
+            moved = [new.holds_target and not old.holds_target for probe, old, new in readings if probe.kind == kind]
+            counts.append(f"{sum(moved):,} of {len(moved):,} {kind}")
+        return f"Under the same prompt, the model newly writes the target for {' and '.join(counts)} subjects."
 
     @property
     def rolled_back(self) -> list[str]:
@@ -85,24 +115,35 @@ class Editing(Result):
             for when in self.means
             for name, x in self.means[when].items()
         ]
-        facts = (
-            {"prompt": fact.prompt, "subject": fact.subject, "target": fact.target, "original": fact.original}
-            | {"rolled_back": attempt.rolled_back, "perplexity": attempt.perplexity, **attempt.fit}
-            | {f"{key}_before": value for part in before for key, value in part._asdict().items()}
-            | {f"{key}_after": value for part in after for key, value in part._asdict().items()}
-            for fact, attempt, before, after in zip(self.facts, self.attempts, self.before, self.after, strict=True)
-        )
-        return {"scores.csv": means, "facts.jsonl": facts}
+        numbers = range(len(self.facts))
+        prompts = (row for number in numbers for row in self._prompt_rows(number))
+        return {"scores.csv": means, "facts.jsonl": map(self._fact_row, numbers), "prompts.jsonl": prompts}
+
+    def _fact_row(self, number: int) -> dict[str, Any]:
+        fact = self.facts[number]
+        attempt = self.attempts[number]
+        row = {"prompt": fact.prompt, "subject": fact.subject, "target": fact.target, "original": fact.original}
+        row |= {"rolled_back": attempt.rolled_back, "perplexity": attempt.perplexity, **attempt.fit}
+        for when, scores in self.scores.items():
+            found = scores[number] | {"text": getattr(self, when)[number].readings[0].text}
+            row |= {f"{key}_{when}": value for key, value in found.items()}
+        return row
+
+    def _prompt_rows(self, number: int) -> Rows:
+        for (kind, fact), *readings in self.readings(number):
+            row = {"fact": number, "kind": kind, "prompt": fact.prompt, "original": fact.original}
+            for when, reading in zip(("before", "after"), readings, strict=True):
+                row |= {f"{key}_{when}": getattr(reading, key) for key in ("probability", "holds_target", "text")}
+            yield row
 
 
 @analysis_call(EditArguments)
 def edit(model: Transformer, tokenizer: Tokenizer, options: EditArguments, sweep: Sweep) -> Editing:
-    """Make the edit that writes one fact into the weights, and score it.
+    """Make the edit that writes one fact into the weights, and score it and its damage to other subjects.
 
     The model is left as it was: apply the result's `edit`.
     """
-    fact = Fact.of(options.prompt, options.subject, options.target)
-    return _edit_and_score(Editor(model, tokenizer, options.only(EditOptions), sweep), [fact])
+    return _edit_and_score(Editor(model, tokenizer, options.only(EditOptions), sweep), [fact_of(options)])
 
 
 @analysis_call(MakeEditArguments)
@@ -127,16 +168,38 @@ def edit_facts(model: Transformer, tokenizer: Tokenizer, options: EditFactsArgum
     return _edit_and_score(Editor(model, tokenizer, options.only(EditOptions), sweep), facts)
 
 
+def fact_of(options: EditArguments) -> Fact:
+    """Return the fact that the arguments of `edit` describe. In its other prompts too, {} stands for the subject."""
+
+    def filled(name: str, prompt: str) -> str:
+        if not prompt.strip():
+            raise MinillmError(f"`{name}` has an empty prompt")
+        return prompt.replace(SLOT, options.subject.strip())
+
+    if options.original is not None and not options.original.strip():
+        raise MinillmError("`original` is empty")
+    given = (Neighbour(each) if isinstance(each, str) else each for each in options.neighbours)
+    return Fact.of(
+        options.prompt,
+        options.subject,
+        options.target,
+        original=options.original and options.original.strip(),
+        paraphrases=tuple(filled("paraphrases", prompt) for prompt in options.paraphrases),
+        neighbours=tuple(Neighbour(filled("neighbours", prompt), answer) for prompt, answer in given),
+    )
+
+
 def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
     model = editor.model
     settings = editor.settings
     if settings.method == "memit":
         facts = _without_clashes(facts)
     job = _Job(editor, facts)
+    job.check_prompts()
     described = settings.as_dict() | {"corpus": settings.corpus and Path(settings.corpus).name}
     digests = {"facts_sha256": digest_of(facts), "corpus_sha256": editor.statistics.corpus_digest}
     run = editor.sweep.begin(describe_run("edit", model, described | digests))
-    before = job.judge(facts)
+    before = job.judge("Scores before")
     made = None
     heads = []
 
@@ -150,21 +213,17 @@ def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
             made = _as_edit(editor, updates, [facts[index] for index in kept])
         # The last update that was kept was checked with all the others in.
         perplexity_after = attempts[kept[-1]].perplexity if kept else job.perplexity
-        old_weights = subject_weights(model, job.clozes[0])
         with Applied(model, updates):
-            after = job.judge(facts)
-            new_weights = subject_weights(model, job.clozes[0])
+            after = job.judge("Scores after")
         if len(facts) == 1:
-            heads = [
-                {"layer": i, "head": j, "before": float(old_weights[i, j]), "after": float(new_weights[i, j])}
-                for i, j in strongest(new_weights.maximum(old_weights))
-            ]
+            heads = _subject_heads(model, job.clozes[0], updates)
     return Editing(
         run=run,
         facts=facts,
         edit=made,
         layers=list(job.layers),
         attempts=attempts,
+        probes=job.probes,
         before=before,
         after=after,
         perplexity_before=job.perplexity,
@@ -184,6 +243,21 @@ def _without_clashes(facts: list[Fact]) -> list[Fact]:
             raise MinillmError(f"one model cannot hold both {other} and {fact}")
 
     return screened(facts, check)
+
+
+def _subject_heads(model: Transformer, cloze: Cloze, updates: list[Update]) -> list[dict[str, Any]]:
+    """Return the heads that look most from the last token to the subject, with their weights before and after."""
+
+    def weights() -> torch.Tensor:
+        return subject_weights(record(model, cloze.prompt, attention=True, top_k=TOP_K), cloze)
+
+    old = weights()
+    with Applied(model, updates):
+        new = weights()
+    return [
+        {"layer": layer, "head": head, "before": float(old[layer, head]), "after": float(new[layer, head])}
+        for layer, head in strongest(new.maximum(old))
+    ]
 
 
 def _as_edit(editor: Editor, updates: list[Update], facts: list[Fact]) -> Edit:
@@ -228,28 +302,48 @@ class _Job:
         place = store.path_for("perplexity", self.editor.identity, __version__)
         return float(store.read_or_compute(place, lambda: torch.tensor(measure(), dtype=torch.float64, device="cpu")))
 
-    def judge(self, facts: list[Fact]) -> list[Judged]:
-        writings = write(self.model, self.tokenizer, facts, self.settings.seed)
-        return [
-            (score(self.model, self.tokenizer, fact), writing) for fact, writing in zip(facts, writings, strict=True)
-        ]
+    def check_prompts(self) -> None:
+        """Refuse a paraphrase, a neighbour or an original that is too long, before any work."""
+        for _, fact in (probe for each in self.facts for probe in probes_of(each)):
+            for answer in filter(None, (fact.target, fact.original)):
+                encode_checked(self.tokenizer, replace(fact, target=answer), self.editor.start)
+
+    @cached_property
+    def probes(self) -> list[list[Probe]]:
+        """Each fact's probes. The first call comes before any update is in, since the model chooses other subjects."""
+        finder = SubjectFinder(self.model, self.tokenizer, self.editor.start, self.settings.seed)
+        edited = set() if self.settings.method == "rome" else {fact.subject for fact in self.facts}
+        prompts = [cloze.ids for cloze in self.clozes]
+        found = self.editor.sweep.map(
+            "Other subjects", prompts, lambda todo: ((i, finder.others(self.facts[i], edited)) for i in todo)
+        )
+        return [probes_of(fact, Others(*others)) for fact, others in zip(self.facts, found, strict=True)]
+
+    def judge(self, stage: str) -> list[Judged]:
+        """Judge all the facts on the model as it is now."""
+        judged: list[Judged] = []
+        for first in range(0, len(self.facts), FACTS_AT_ONCE):
+            judged += judge(self.model, self.tokenizer, self.probes[first : first + FACTS_AT_ONCE], self.settings.seed)
+            self.editor.sweep.progress(stage, len(judged), len(self.facts))
+        return judged
 
     def edit_separately(self) -> tuple[list[Attempt], list[Judged]]:
         """Edit each fact into the unedited model, and score it there."""
 
-        def tried(fact: Fact) -> list[Any]:
-            attempt = self._rome(fact)
+        def tried(number: int) -> list[Any]:
+            attempt = self._rome(self.facts[number])
             with Applied(self.model, attempt.updates):
-                return [*attempt, *self.judge([fact])[0]]
+                (judged,) = judge(self.model, self.tokenizer, [self.probes[number]], self.settings.seed)
+            return [*attempt, *judged]
 
         self.editor.statistics.prepare(self.layers)  # Choosing a layer is a sweep too, which every process must join.
         prompts = [cloze.ids for cloze in self.clozes]
-        results = self.editor.sweep.map("Edits", prompts, lambda todo: ((i, tried(self.facts[i])) for i in todo))
+        results = self.editor.sweep.map("Edits", prompts, lambda todo: ((i, tried(i)) for i in todo))
         attempts = []
         judged = []
-        for updates, found, rolled_back, fit, scores, writing in results:
+        for updates, found, rolled_back, fit, readings, fluency in results:
             attempts.append(Attempt([Update(*each) for each in updates], found, rolled_back, fit))
-            judged.append((Scores(*scores), Writing(*writing)))
+            judged.append(Judged([Reading(*each) for each in readings], fluency))
         return attempts, judged
 
     def edit_together(self) -> tuple[list[Update], list[Attempt]]:

@@ -1,18 +1,16 @@
-"""How well a model holds a fact, by CounterFact's measures and by what it writes."""
+"""How well a model holds an edited fact, by CounterFact's measures, and what else the edit has moved."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from statistics import fmean, harmonic_mean
 from typing import NamedTuple
 
-import numpy as np
-
 from minillm.analysis.facts import Cloze, Fact, encode, likelihoods, start_id
 from minillm.analysis.prose import paragraphs
-from minillm.analysis.statistics import Interval, bootstrap, resampled_means
+from minillm.analysis.rome.probes import Probe, ProbeKind, Reading, read
+from minillm.analysis.statistics import Interval, bootstrap, bootstrap_of
 from minillm.analysis.words import words as words_of
 from minillm.decoding import Sampling, generate_many
 from minillm.model import Transformer
@@ -20,78 +18,99 @@ from minillm.text import Tokenizer
 
 MEASURES = ("efficacy", "paraphrase", "neighbourhood")
 FLUENCY_TOKENS = 100  # with the prompt
-SHOWN_TOKENS = 12
 PERPLEXITY_TOKENS = 240
 
 
-class Scores(NamedTuple):
-    """CounterFact's measures for one fact, in percent of its prompts. One is None if it has no such prompts."""
+class Judged(NamedTuple):
+    """What a model makes of one fact's probes, and how fluently it writes after the fact's prompts."""
 
-    efficacy: float  # the new target is likelier than the original; without an original, it is the likeliest
-    paraphrase: float | None  # the same in other words
-    neighbourhood: float | None  # for other subjects, the original is still the likelier
-    efficacy_margin: float  # the difference between the two probabilities, from -100 to 100
-    paraphrase_margin: float | None
-    neighbourhood_margin: float | None
-
-
-class Writing(NamedTuple):
-    """What the model writes after a fact's prompt."""
-
-    text: str  # the greedy continuation of the prompt
-    exact_match: float  # 100 if it starts with the target's tokens
+    readings: list[Reading]
     fluency: float
 
 
-def score(model: Transformer, tokenizer: Tokenizer, fact: Fact) -> Scores:
-    """Compare the probabilities of the new and the original answer, on each kind of prompt that the fact has."""
-    start = start_id(model, tokenizer)
-    neighbours = [(Fact(prompt, "", ""), answer, fact.target) for prompt, answer in fact.answered_neighbours if answer]
-    groups = [
-        [(fact, fact.target, fact.original)],
-        [(fact.reworded(prompt), fact.target, fact.original) for prompt in fact.paraphrases],
-        neighbours,
-    ]
-    clozes = [
-        encode(tokenizer, replace(prompt, target=answer), start)
-        for group in groups
-        for prompt, *answers in group
-        for answer in filter(None, answers)
-    ]
-    found = iter(likelihoods(model, clozes))
-    successes: list[float | None] = []
-    margins: list[float | None] = []
-    for group in groups:
-        pairs = [(next(found), next(found) if rival else None) for _, _, rival in group]
-        wins = [wanted.per_token > other.per_token if other else wanted.is_greedy for wanted, other in pairs]
-        gaps = [math.exp(wanted.per_token) - (math.exp(other.per_token) if other else 0) for wanted, other in pairs]
-        successes.append(100 * fmean(wins) if pairs else None)
-        margins.append(100 * fmean(gaps) if pairs else None)
-    return Scores._make(successes + margins)
+class Scores(NamedTuple):
+    """One fact's measures, in percent of its probes. One is None if the fact has no probes that it applies to."""
+
+    efficacy: float | None  # the new target is likelier than the original; without an original, it is the likeliest
+    paraphrase: float | None  # the same in other words
+    neighbourhood: (
+        float | None
+    )  # a neighbour's own answer is still the likelier; without one, it is not given the target
+    efficacy_margin: float | None  # the difference between the two answers' probabilities, from -100 to 100
+    paraphrase_margin: float | None
+    neighbourhood_margin: float | None
+    exact_match: float  # the greedy continuation starts with the target
+    target_probability: float
+    locality: float | None  # of the neighbours' likeliest tokens, those that are still the unedited model's
+    near_leak: float | None  # near subjects whose greedy continuation holds the target
+    near_probability: float | None  # the target's mean probability after them
+    unrelated_leak: float | None
+    unrelated_probability: float | None
 
 
-def write(model: Transformer, tokenizer: Tokenizer, facts: Sequence[Fact], seed: int) -> list[Writing]:
-    """Let the model continue each fact's prompts. The same random numbers serve before and after an edit."""
+def judge(model: Transformer, tokenizer: Tokenizer, probes: Sequence[Sequence[Probe]], seed: int) -> list[Judged]:
+    """Judge several facts, each by its list of probes. The same random numbers serve before and after an edit."""
+    readings = iter(read(model, tokenizer, [probe for own in probes for probe in own]))
+    fluencies = _fluencies(model, tokenizer, [own[0].fact for own in probes], seed)
+    return [Judged(list(islice(readings, len(own))), each) for own, each in zip(probes, fluencies, strict=True)]
+
+
+def score(probes: Sequence[Probe], readings: Sequence[Reading], unedited: Sequence[Reading]) -> Scores:
+    """Return a fact's measures, from the readings of its probes and from those of the unedited model."""
+
+    def of(kind: ProbeKind, found: Sequence[Reading] = readings) -> list[Reading]:
+        return [reading for probe, reading in zip(probes, found, strict=True) if probe.kind == kind]
+
+    def takes_target(reading: Reading) -> bool:
+        return reading.is_greedy if reading.margin is None else reading.margin > 0
+
+    def margins(kind: ProbeKind) -> list[float]:
+        return [reading.margin for reading in of(kind) if reading.margin is not None]
+
+    # A neighbour whose own answer is the target has no margin, and cannot show that the edit has spread.
+    unanswered = [
+        x for probe, x in zip(probes, readings, strict=True) if probe.kind == "neighbour" and not probe.fact.original
+    ]
+    kept = [margin < 0 for margin in margins("neighbour")] + [not reading.holds_target for reading in unanswered]
+    unchanged = [
+        fmean(token == old_token for token, old_token in zip(new.likeliest, old.likeliest, strict=True))
+        for new, old in zip(of("neighbour"), of("neighbour", unedited), strict=True)
+    ]
+    return Scores(
+        efficacy=_percent(map(takes_target, of("fact"))),
+        paraphrase=_percent(map(takes_target, of("paraphrase"))),
+        neighbourhood=_percent(kept),
+        efficacy_margin=_percent(margins("fact")),
+        paraphrase_margin=_percent(margins("paraphrase")),
+        neighbourhood_margin=_percent(-margin for margin in margins("neighbour")),
+        exact_match=100.0 * readings[0].starts_with_target,
+        target_probability=100 * readings[0].probability,
+        locality=_percent(unchanged),
+        near_leak=_percent(reading.holds_target for reading in of("near")),
+        near_probability=_percent(reading.probability for reading in of("near")),
+        unrelated_leak=_percent(reading.holds_target for reading in of("unrelated")),
+        unrelated_probability=_percent(reading.probability for reading in of("unrelated")),
+    )
+
+
+def _percent(shares: Iterable[float]) -> float | None:
+    listed = list(shares)
+    return 100 * fmean(listed) if listed else None
+
+
+def _fluencies(model: Transformer, tokenizer: Tokenizer, facts: Sequence[Fact], seed: int) -> list[float]:
+    """Return each fact's mean fluency, in text that is sampled after its prompts."""
     start = start_id(model, tokenizer)
     runs: list[tuple[list[int], int, Sampling]] = []
-    clozes = [encode(tokenizer, fact, start) for fact in facts]
     openings = [list(dict.fromkeys(fact.generation_prompts or [fact.prompt, *fact.paraphrases])) for fact in facts]
-    for fact, cloze, own in zip(facts, clozes, openings, strict=True):
-        runs.append((cloze.prompt, max(SHOWN_TOKENS, len(cloze.target)), Sampling.greedy()))
+    for fact, own in zip(facts, openings, strict=True):
         for number, opening in enumerate(own):
             ids = encode(tokenizer, fact.reworded(opening), start).prompt
             runs.append((ids, max(FLUENCY_TOKENS - len(ids), 1), Sampling(top_k=5, seed=(seed + number) % 2**63)))
     prompts, limits, samplings = zip(*runs, strict=True)
-    replies = (
-        reply.tokens for reply in generate_many(model, prompts, max_tokens=limits, sampling=samplings, end_ids=())
-    )
-    writings = []
-    for cloze, own in zip(clozes, openings, strict=True):
-        greedy = next(replies)
-        texts = [opening + tokenizer.decode(next(replies), skip_special=True, mid_text=True) for opening in own]
-        is_exact = greedy[: len(cloze.target)] == cloze.target
-        writings.append(Writing(tokenizer.decode(greedy, mid_text=True), 100.0 * is_exact, fmean(map(fluency, texts))))
-    return writings
+    replies = generate_many(model, prompts, max_tokens=limits, sampling=samplings, end_ids=())
+    texts = (tokenizer.decode(reply.tokens, skip_special=True, mid_text=True) for reply in replies)
+    return [fmean(fluency(opening + next(texts)) for opening in own) for own in openings]
 
 
 def fluency(text: str) -> float:
@@ -111,16 +130,14 @@ def perplexity(model: Transformer, tokenizer: Tokenizer) -> float:
     return math.exp(min(-likelihoods(model, [Cloze(ids[:1], ids[1:], range(0))])[0].per_token, 700))
 
 
-def averaged(facts: Sequence[tuple[Scores, Writing]], seed: int) -> dict[str, Interval]:
+def averaged(facts: Sequence[dict[str, float | None]], seed: int) -> dict[str, Interval]:
     """Return each measure's mean over the facts that have it.
 
     "score" is the harmonic mean of efficacy, paraphrase and neighbourhood, over the facts that have all three.
     """
-    rows = [scores._asdict() | writing._asdict() for scores, writing in facts]
-    columns = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0] if name != "text"}
+    columns = {name: [value for fact in facts if (value := fact[name]) is not None] for name in facts[0]}
     means = {name: bootstrap(values, seed=seed) for name, values in columns.items() if values}
-    if whole := [scores[:3] for scores, _ in facts if None not in scores]:
-        table = np.array(whole)
-        low, high = np.quantile(list(map(harmonic_mean, resampled_means(table, seed=seed).tolist())), [0.025, 0.975])
-        means["score"] = Interval(float(harmonic_mean(table.mean(0).tolist())), float(low), float(high))
+    triples = ([value for name in MEASURES if (value := fact[name]) is not None] for fact in facts)
+    if whole := [each for each in triples if len(each) == len(MEASURES)]:
+        means["score"] = bootstrap_of(lambda three: harmonic_mean(three.tolist()), whole, limits=(0, 100), seed=seed)
     return means

@@ -7,10 +7,11 @@ from statistics import fmean, harmonic_mean
 from minillm.analysis.facts import Fact
 from minillm.analysis.rome.editor import Editor
 from minillm.analysis.rome.edits import Applied
-from minillm.analysis.rome.evaluation import score
+from minillm.analysis.rome.evaluation import MEASURES, score
+from minillm.analysis.rome.probes import probes_of, read
 
 DEPTHS = (1 / 12, 1 / 6, 1 / 4, 1 / 3, 1 / 2)
-PROBES = [
+FACTS = [
     replace(Fact.of(prompt, subject, new), original=old, paraphrases=reworded, neighbours=neighbours)
     for prompt, subject, new, old, reworded, neighbours in [
         (
@@ -40,11 +41,13 @@ def try_layers(editor: Editor) -> dict[int, float]:
     n_layers = editor.model.config.n_layers
     layers = sorted({min(round(depth * n_layers), max(n_layers - 2, 0)) for depth in DEPTHS})
     editor.statistics.prepare(layers)
-    trials = list(product(layers, PROBES))
+    trials = list(product(layers, FACTS))
 
     def tried(layer: int, fact: Fact) -> list[float | None]:
+        probes = probes_of(fact)
         with Applied(editor.model, [editor.rome(fact, layer)[0]]):
-            return list(score(editor.model, editor.tokenizer, fact))
+            readings = read(editor.model, editor.tokenizer, probes)
+        return list(score(probes, readings, readings)[: 2 * len(MEASURES)])  # each measure, and then each margin
 
     results = editor.sweep.map(
         "Layers", [[layer] for layer, _ in trials], lambda todo: ((i, tried(*trials[i])) for i in todo)

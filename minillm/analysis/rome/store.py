@@ -18,13 +18,15 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
+def cache_folder() -> Path:
+    """The user's cache."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minillm")
+    return Path(os.environ.get("MINILLM_CACHE") or usual).expanduser()
+
+
 def path_for(kind: str, *inputs: object) -> Path:
     """The file in the user's cache for a tensor of this kind that was computed from these inputs."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "minillm")
-    digest = digest_of(inputs)[:32]
-    return (
-        Path(os.environ.get("MINILLM_CACHE") or usual).expanduser() / f"{kind}-v{FORMAT_VERSION}-{digest}.safetensors"
-    )
+    return cache_folder() / f"{kind}-v{FORMAT_VERSION}-{digest_of(inputs)[:32]}.safetensors"
 
 
 def read(path: Path) -> Tensor | None:

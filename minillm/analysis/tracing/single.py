@@ -116,7 +116,7 @@ def trace(model: Transformer, tokenizer: Tokenizer, options: TraceArguments, swe
     likeliest = log_probs.argmax(-1).tolist()
     whole = whole._replace(target=whole.target or likeliest)
     of_target = log_probs[range(len(likeliest)), whole.target]
-    likelihood = Likelihood(float(of_target.sum()), len(likeliest), likeliest == whole.target)
+    likelihood = Likelihood(float(of_target.sum()), likeliest, likeliest == whole.target)
     parting = common_prefix(likeliest[:-1], whole.target)
     n_ahead = int((log_probs[parting] > of_target[parting]).sum())
 
