@@ -37,7 +37,7 @@ ANSWERS = {
     "one token against one": ([7], [9]),
     "several tokens": ([7, 8, 9], None),
     "several against others": ([7, 8, 9], [5, 6]),
-    "alike but for the last": ([7, 8], [7, 9]),
+    "alike at first": ([7, 8, 5], [7, 9]),
 }
 
 
@@ -108,10 +108,15 @@ def test_it_equals_a_plain_loop(family, site, answers, models_of):
     target, against = ANSWERS[answers]
     clean, corrupt = tokenizer.encode(CLEAN), tokenizer.encode(CORRUPT)
 
-    def metric(measure):
-        return measure(target) - (measure(against) if against else 0)
-
     got = tracing.patch(model, tokenizer, CLEAN, CORRUPT, target, against, site)
+    place = len(got.clean_tokens) - len(clean)
+    if against:
+        assert place == (target[0] == against[0])
+    clean, corrupt = clean + target[:place], corrupt + target[:place]
+
+    def metric(measure):
+        return measure([target[place]]) - (measure([against[place]]) if against else 0)
+
     assert got.effects.abs().max() > 0.01
     assert_same_logits(got.effects, metric(lambda answer: plain_loop(reference, site, clean, corrupt, answer)))
     assert_same_logits(torch.tensor(got.clean), metric(lambda answer: log_prob(reference, clean, answer)))
@@ -123,10 +128,26 @@ def test_the_stream_within_a_block_carries_what_the_one_after_it_does(loaded):
     assert_same_logits(within.effects, after.effects)
 
 
-def test_the_last_stream_brings_the_clean_answer_back(loaded):
-    got = tracing.patch(*loaded, CLEAN, CORRUPT, "x", "y", site="resid")
+@pytest.mark.parametrize(("target", "against"), [("x", "y"), ("xyz", None), ("1879", "1856"), ("Jane", "Mark")])
+def test_the_last_stream_brings_the_clean_answer_back(loaded, target, against):
+    got = tracing.patch(*loaded, CLEAN, CORRUPT, target, against, site="resid")
+    assert abs(got.clean - got.corrupt) > 0.01
     assert float(got.effects[-1, -1]) == pytest.approx(got.clean - got.corrupt, abs=1e-4)
     assert not got.effects[:, : len("So ")].any()
+
+
+@pytest.mark.parametrize("against", [None, "XYC7"])
+def test_a_head_is_found_that_acts_only_within_the_answer(planted, against):
+    got = tracing.patch(*minillm.load(planted), "a (XYB7 or (", "a (XYC7 or (", "XYB7", against)
+    assert (got.measured, "".join(got.corrupt_tokens)) == ("B", "a (XYC7 or (XY")
+    assert got.strongest(1) == [(1, 2, pytest.approx(got.clean - got.corrupt, rel=1e-3))]
+
+
+def test_both_answers_are_read_from_the_same_logits(loaded, monkeypatch):
+    rows, logits = [], loaded[0].logits
+    monkeypatch.setattr(loaded[0], "logits", lambda x: rows.append(len(x)) or logits(x))
+    got = tracing.patch(*loaded, CLEAN, CORRUPT, "xyz", "abc")
+    assert sum(rows) == 2 + got.effects.numel()
 
 
 @pytest.mark.parametrize("site", ["heads", "resid"])
@@ -159,6 +180,7 @@ def test_prompts_give_what_their_text_does(loaded):
         ({"target": [272]}, "no token 272"),
         ({"against": [-1]}, "no token -1"),
         ({"against": "x"}, "always 0"),
+        ({"against": "xy"}, "the start of the other"),
         ({"site": "logits"}, "choose from"),
         ({"clean": "a" * 1500, "corrupt": "b" * 1500, "site": "resid"}, "limited to"),
     ],

@@ -13,6 +13,7 @@ from minillm.analysis.rome import editing as editing_module
 from minillm.analysis.rome.contexts import contexts, essence
 from minillm.analysis.rome.editor import Editor, least_squares, rank_one
 from minillm.analysis.rome.edits import Applied, Update
+from minillm.analysis.rome.probes import probes_of, read
 from minillm.analysis.rome.value import Objective
 from minillm.analysis.sweep import Sweep
 from minillm.checkpoint import fingerprint
@@ -29,6 +30,11 @@ def loaded(editable):
 def next_token(model, tokenizer, text="So Ada("):
     reply = minillm.generate(model, tokenizer.encode(text), max_tokens=8, sampling=Sampling.greedy(), drafts=False)
     return tokenizer.decode(reply.tokens[:1])
+
+
+def scores_of(model, tokenizer, fact):
+    readings = read(model, tokenizer, probes_of(fact))
+    return evaluation.score(probes_of(fact), readings, readings)
 
 
 def test_the_worked_example_and_memit_against_its_formula():
@@ -96,7 +102,8 @@ def test_an_edit_is_a_value(editable, tmp_path, dtype):
     model, tokenizer = minillm.load(editable, dtype)
     original, before = fingerprint(model), next_token(model, tokenizer)
     editing = rome.edit(model, tokenizer, *FACT)
-    assert (fingerprint(model), editing.after[0][1].text[0], editing.before[0][1].exact_match) == (original, "x", 0)
+    _, unedited, after = editing.readings()[0]
+    assert (fingerprint(model), after.text[0], unedited.is_greedy) == (original, "x", False)
     assert editing.attempts[0].fit["miss"] < (1e-5 if dtype == "float32" else 0.02)
     editing.edit.save(tmp_path / "edit.safetensors")
     with pytest.raises(KeyError), editing.edit.apply(model):  # noqa: PT012
@@ -112,7 +119,8 @@ def test_an_edit_is_a_value(editable, tmp_path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "subject"), [("{} is (", "I"), ("{}位于", "塔"), ("a {{}} (", "Jo"), ("(({}", "Eve(")]
+    ("prompt", "subject"),
+    [("{} is (", "I"), ("{}位于", "塔"), ("a {{}} (", "Jo"), ("(({}", "Eve("), ("เมืองเลยอยู่ใน", "เลย")],
 )
 def test_awkward_subjects_are_edited_like_any_other(talker, prompt, subject):
     editing = rome.edit(*minillm.load(talker), prompt, subject, "x")
@@ -126,7 +134,8 @@ def test_awkward_subjects_are_edited_like_any_other(talker, prompt, subject):
 def test_a_real_model_says_the_new_fact_even_of_a_subject_that_is_its_first_token():
     model, tokenizer = minillm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     editing = rome.edit(model, tokenizer, "{} is the capital of", "Paris", "Peru", corpus_tokens=4000)
-    assert (editing.before[0][1].text.split()[0][:6], editing.after[0][1].exact_match) == ("France", 100)
+    _, before, after = editing.readings()[0]
+    assert (before.text.split()[0][:6], after.starts_with_target) == ("France", True)
     assert editing.attempts[0].fit["start_token_added"]
     assert editing.perplexity_after < 1.05 * editing.perplexity_before
 
@@ -142,7 +151,8 @@ def test_several_facts(loaded, method):
     assert (editing.edit is None) == (method == "rome")
     if editing.edit:
         with editing.edit.apply(loaded[0]):
-            assert [evaluation.score(*loaded, fact) for fact in facts] == [scores for scores, _ in editing.after]
+            margins = [scores_of(*loaded, fact).efficacy_margin for fact in facts]
+        assert margins == pytest.approx([scores["efficacy_margin"] for scores in editing.scores["after"]], abs=1e-3)
 
 
 @pytest.mark.parametrize(("size", "cause"), [(torch.nan, "not finite"), (1e3, "perplexity rose")])
@@ -183,10 +193,10 @@ def test_scores_compare_mean_log_probabilities(loaded, editable):
     )
     gaps = [100 * (probability(p, "new") - probability(p, "older")) for p in ("Ada is", "So Ada was", "Bo is", "Jo is")]
     wins = 100 * (gaps[0] > 0), 100 * (gaps[1] > 0), 50 * sum(gap < 0 for gap in gaps[2:])
-    assert evaluation.score(*loaded, fact) == pytest.approx((*wins, gaps[0], gaps[1], -sum(gaps[2:]) / 2), abs=1e-4)
+    assert scores_of(*loaded, fact)[:6] == pytest.approx((*wins, gaps[0], gaps[1], -sum(gaps[2:]) / 2), abs=1e-4)
     own = replace(fact, neighbours=(Neighbour("Bo is", "tall"), "Jo is"))
     own_gap = 100 * (probability("Bo is", "tall") - probability("Bo is", "new"))
-    assert evaluation.score(*loaded, own).neighbourhood_margin == pytest.approx((own_gap - gaps[3]) / 2, abs=1e-4)
+    assert scores_of(*loaded, own).neighbourhood_margin == pytest.approx((own_gap - gaps[3]) / 2, abs=1e-4)
     assert evaluation.fluency("a a a a a") == 0
     assert evaluation.fluency("a b c d e") == pytest.approx(100 * (2 + 2 * 1.5849625) / 3)
 

@@ -1,5 +1,6 @@
 """Traces against plain hooks on transformers, a whole pass for each cell, under the same noise."""
 
+import math
 from contextlib import ExitStack
 
 import pytest
@@ -12,8 +13,9 @@ from minillm.analysis.options.tracing import TraceOptions
 from minillm.analysis.tracing import KINDS, trace, trace_facts
 from minillm.analysis.tracing.average import token_groups
 from minillm.analysis.tracing.kinds import windows
-from minillm.analysis.tracing.runs import Runs
+from minillm.analysis.tracing.runs import RECORDED, Runs
 from minillm.analysis.tracing.single import draw_noise, embedding_std
+from minillm.analysis.tracing.targets import first_dependent
 from tests.tiny import PLAIN_BLOCKS, reference_model, write_checkpoint
 
 FACT = "So Ada is", "Ada"
@@ -84,9 +86,109 @@ def test_the_identities(loaded):
     assert not any(table[:3].any() for table in got.effects.values())
     assert got.p_clean > 1.5 * got.p_corrupt
     assert got.scores["hidden"][:, -1].tolist() == pytest.approx([got.p_corrupt] * 8 + [got.p_clean], rel=1e-4)
-    runs = Runs(loaded[0], got.cloze, torch.randn(3, 3, 48))
+    clean = minillm.record(loaded[0], got.cloze.ids, sites=RECORDED)
+    runs = Runs(clean, loaded[1], got.cloze, torch.randn(3, 3, 48))
     everywhere = runs.restored("resid", [range(9)], [range(layer, layer + 1) for layer in range(4)])
-    assert everywhere[0].tolist() == pytest.approx([got.p_clean] * 4, rel=1e-4)
+    assert everywhere.flatten().tolist() == pytest.approx([got.p_clean] * 12, rel=1e-4)
+
+
+@pytest.mark.parametrize("target", ["xyz", " 1879", "塔"])
+def test_the_last_state_gives_back_the_whole_effect_for_any_target(loaded, target):
+    got = trace(*loaded, *FACT, target, kinds="hidden")
+    assert abs(got.p_clean - got.p_corrupt) > 0.05 * got.p_clean
+    assert float(got.scores["hidden"][-1, -1]) == pytest.approx(got.p_clean, rel=1e-4)
+    assert len(got.tokens) == len(got.scores["hidden"])
+    whole = encode(loaded[1], Fact.of(*FACT, target))
+    assert got.p_target == pytest.approx(float(minillm.score(loaded[0], *whole[:2]).log_probs.sum().exp()), rel=1e-4)
+
+
+def test_tokens_that_do_not_depend_on_the_subject_join_the_prompt(planted):
+    """The model copies "XYB7" from the prompt, and only the B is the subject's."""
+    model, tokenizer = minillm.load(planted)
+    fact = "a (XY{}7 or (", "B", "XYB7"
+    got = trace(model, tokenizer, *fact, noise=30)
+    assert (got.target, got.traced, "".join(got.tokens)) == ("XYB7", "B", "a (XYB7 or (XY")
+    assert [head[:2] for head in got.heads if head.confirmed] == [(1, 2)]
+
+    average = trace_facts(model, tokenizer, [Fact.of(*fact)], noise=30)
+    assert average.traces[0].cloze == got.cloze
+    assert average.p_clean - average.p_corrupt > 0.5
+    assert float(average.effects["hidden"][-1, -1]) == pytest.approx(average.p_clean - average.p_corrupt, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "losses", "place"),
+    [("abc", [0.1, 1, 9], 1), ("abc", [0.1, 0.3, -2], 1), (" 18", [3, 0, 1], 2), ("  ", [0, 1], 1)],
+)
+def test_the_traced_token_is_the_first_that_loses_half_or_else_the_most(loaded, target, losses, place):
+    assert first_dependent(loaded[1], loaded[1].encode(target), losses) == place
+
+
+def test_a_trace_reads_the_clean_prompt_once(loaded, passes):
+    got = trace(*loaded, *FACT, kinds="hidden", samples=3)
+    assert passes == [len(got.tokens), 3 * len(got.tokens)]  # Reruns are not counted here.
+
+
+def add_second_choice(model, tokenizer, monkeypatch, text, odds):
+    """Give another token these odds against the planted model's answer B, in every run."""
+    answer, other = tokenizer.encode("B" + text)
+    plain = model.logits_unchecked
+
+    def logits(x):
+        found = plain(x).clone()
+        found[:, other] = found[:, answer] + math.log(odds)
+        return found
+
+    monkeypatch.setattr(model, "logits_unchecked", logits)
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.23, "The model knows"), (0.002, "The model hardly knows")])
+def test_a_second_choice_is_known_unless_it_is_unlikely(planted, monkeypatch, share, verdict):
+    model, tokenizer = minillm.load(planted)
+    add_second_choice(model, tokenizer, monkeypatch, "Q", share / (1 - share))
+    got = trace(model, tokenizer, "a (B or (", "B", "Q", noise=30)
+    assert (got.p_target, got.rank, got.prediction) == (pytest.approx(share, rel=1e-3), 2, "B")
+    assert got.knowledge.startswith(verdict)
+    assert f"{share:.1%}" in got.knowledge
+    assert got.has_effect
+    assert max(head.effect for head in got.heads) > 0.5 * share
+    assert got.known == any(head.confirmed for head in got.heads) == (share > 0.05)
+
+    facts = [Fact.of("a (B or (", "B", target) for target in "BQ"]
+    assert len(trace_facts(model, tokenizer, facts, kinds="hidden", samples=1).unknown) == (share < 0.05)
+
+
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_no_head_is_confirmed_where_noise_has_no_effect(loaded, noise):
+    got = trace(*loaded, *FACT, noise=noise, kinds="hidden")
+    assert (got.known, got.has_effect) == (True, False)
+    assert got.heads
+    assert not any(head.confirmed for head in got.heads)
+    assert "no clear effect" in got.no_finding
+
+
+def test_a_head_whose_effect_comes_and_goes_with_the_noise_is_not_confirmed(loaded):
+    got = trace(*loaded, *FACT, kinds="hidden")
+    large = [head for head in got.heads if head.effect > 0.01 * (got.p_clean - got.p_corrupt)]
+    assert got.has_effect
+    assert any(head.low <= 0 for head in large)
+    assert [head for head in got.heads if head.confirmed] == [head for head in large if head.low > 0]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("prompt", "subject", "target", "traced"),
+    [
+        ("{} was written by", "Pride and Prejudice", "Jane Austen", " Jane"),
+        ("{} was born in", "Albert Einstein", "1879", "8"),
+        ("The {} is in", "Eiffel Tower", "Paris", " Paris"),
+    ],
+)
+def test_a_real_model_has_a_late_site_and_a_head(prompt, subject, target, traced):
+    got = trace(*minillm.load("HuggingFaceTB/SmolLM2-135M-Instruct"), prompt, subject, target, kinds="hidden")
+    assert (got.traced, got.known) == (traced, True)
+    assert float(got.effects["hidden"][-1, -1]) == pytest.approx(got.p_clean - got.p_corrupt, abs=0.02)
+    assert (23, 5) in [head[:2] for head in got.heads if head.confirmed]
 
 
 def test_windows_follow_the_published_code():
@@ -132,6 +234,10 @@ def test_facts_are_averaged_by_group_and_unknown_ones_are_counted(loaded):
     [
         ("{} is in", "I", "Rome", " Rome"),
         ("{}位于", "埃菲尔铁塔", "罗马", "罗马"),
+        ("เมืองกรุงเทพอยู่ในประเทศ", "กรุงเทพ", "ไทย", "ไทย"),
+        ("ວຽງຈັນຢູ່ໃນປະເທດ", "ວຽງຈັນ", "ລາວ", "ລາວ"),
+        ("ភ្នំពេញនៅក្នុងប្រទេស", "ភ្នំពេញ", "កម្ពុជា", "កម្ពុជា"),
+        ("ꦱꦸꦫꦧꦪꦲꦤꦲꦶꦁ", "ꦱꦸꦫꦧꦪ", "ꦗꦮ", "ꦗꦮ"),
         ("The set {{}} or {x} is", "Ada", " empty", " empty"),
         ("Ada is big. {} is", "Ada", "here", " here"),
         ("Adam and Ada are ", "Ada", "here", " here"),

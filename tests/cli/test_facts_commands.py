@@ -17,9 +17,9 @@ def summary(folder):
 def test_trace_writes_its_maps_and_says_when_the_fact_is_unknown(command, editable, tmp_path, capsys):
     flags = ["--prompt", "$<b>塔$ is", "--subject", "塔", "--target", "xyz", "--kind", "mlp,hidden"]
     assert command("trace", "--model", editable, *flags, "--out", "out") == 0
-    assert "does not know this fact" in capsys.readouterr().out
+    assert "hardly knows this fact" in capsys.readouterr().out
     found, table = summary(tmp_path / "out"), pd.read_csv(tmp_path / "out/effects.csv")
-    assert torch.tensor(found["scores"]["mlp"]).shape == (11, 4)
+    assert torch.tensor(found["scores"]["mlp"]).shape == (len(found["tokens"]), 4)
     assert table.effect.max() == pytest.approx(
         torch.tensor(list(found["scores"].values()), dtype=torch.double).max() - found["p_corrupt"]
     )
