@@ -16,6 +16,7 @@ _CHARACTER = rf"{_LEADING_VOWEL}?{_UNSPACED}\p{{M}}*"
 
 # A pattern for the least that can be a word: a run of letters and digits, or one character of a script without spaces.
 UNIT = rf"(?V1:{_CHARACTER}|{_SPACED}[{_SPACED}\p{{M}}]*)"
+UNSPACED_ENDING = rf"(?V1:(?!\p{{Hangul}}){_CHARACTER})"  # a character that the next word follows without a space
 _UNIT = regex.compile(UNIT)
 _RUN_OR_UNIT = regex.compile(rf"((?:(?=[{_ALPHABETIC}]){_CHARACTER}){{2,}})|({UNIT})")
 _INSIDE_A_UNIT = regex.compile(rf"(?V1)(?=\p{{M}})|(?<={_LEADING_VOWEL})|(?<={_SPACED}\p{{M}}*)(?={_SPACED})")

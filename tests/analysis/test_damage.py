@@ -66,7 +66,7 @@ def test_without_an_original_there_is_a_probability_and_no_margin(editing):
     after = editing.summary()["after"]
     assert after["target_probability"] == pytest.approx(100 * editing.readings()[0][2].probability)
     assert not [name for name in after if "margin" in name]
-    assert "margin" not in editing._repr_html_()
+    assert "less the original" not in editing._repr_html_()
 
 
 def test_one_fact_takes_an_original_paraphrases_and_neighbours(loaded):
@@ -110,7 +110,7 @@ def test_neighbours_are_scored_by_their_own_answers_and_by_what_changed():
     assert score(probes_of(fact), before, before).locality == 100
 
 
-@pytest.mark.parametrize(("written", "is_match"), [("BFZ", True), ("BFZ,K", True), ("BFZK7", False)])
+@pytest.mark.parametrize(("written", "is_match"), [("BFZ", True), ("BFZ;K", True), ("BFZK7", False)])
 def test_a_target_that_only_starts_a_longer_word_is_no_match(planted, written, is_match):
     (got,) = read(*minillm.load(planted), [Probe("fact", Fact.of(f"a ({written} or (", "or", "BFZ"))])
     assert got.is_greedy
@@ -127,7 +127,8 @@ def test_other_subjects_are_found_in_any_script(loaded, subject, ending):
     near, unrelated = finder.others(fact)
     assert len({subject, *near, *unrelated}) == 1 + 2 * N_SUBJECTS
     assert all(each.endswith(ending) and len(each) > len(ending) for each in near)
-    assert not {near[0], unrelated[0]} & set(sum(finder.others(fact, edited={near[0], unrelated[0]}), []))
+    edited = {near[0], unrelated[0]}
+    assert all(map(edited.isdisjoint, finder.others(fact, edited)))
 
 
 def test_the_scores_interval_is_as_wide_as_that_of_a_mean():

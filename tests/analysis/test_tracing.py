@@ -238,6 +238,7 @@ def test_facts_are_averaged_by_group_and_unknown_ones_are_counted(loaded):
         ("ວຽງຈັນຢູ່ໃນປະເທດ", "ວຽງຈັນ", "ລາວ", "ລາວ"),
         ("ភ្នំពេញនៅក្នុងប្រទេស", "ភ្នំពេញ", "កម្ពុជា", "កម្ពុជា"),
         ("ꦱꦸꦫꦧꦪꦲꦤꦲꦶꦁ", "ꦱꦸꦫꦧꦪ", "ꦗꦮ", "ꦗꦮ"),
+        ("{}의 수도는", "한국", "서울", " 서울"),
         ("The set {{}} or {x} is", "Ada", " empty", " empty"),
         ("Ada is big. {} is", "Ada", "here", " here"),
         ("Adam and Ada are ", "Ada", "here", " here"),

@@ -1,6 +1,6 @@
 """What tracing and editing share: facts, their tokens, and how likely a model finds them."""
 
-from minillm.analysis.facts.cloze import MAX_TOKENS, Cloze, encode, encode_checked, encode_whole, start_id
+from minillm.analysis.facts.cloze import MAX_TOKENS, Cloze, encode, encode_whole, start_id
 from minillm.analysis.facts.fact import Fact, Neighbour
 from minillm.analysis.facts.files import read_facts
 from minillm.analysis.facts.likelihood import Likelihood, likelihoods
@@ -12,7 +12,6 @@ __all__ = [
     "Likelihood",
     "Neighbour",
     "encode",
-    "encode_checked",
     "encode_whole",
     "likelihoods",
     "read_facts",

@@ -1,19 +1,20 @@
 """A fact as tokens. The prompt and the target are encoded as one text, and spans come from its offsets."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import regex
+
 from minillm.analysis.facts.fact import Fact
+from minillm.analysis.words import UNSPACED_ENDING
 from minillm.errors import MinillmError
 from minillm.model import Transformer
 from minillm.text import Tokenizer
 
 MAX_TOKENS = 256  # of a prompt with its target; a trace's work grows with the square of it
-# No space follows an opening mark, or a script that has none: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese.
-_TAKES_NO_SPACE = re.compile(
-    r"(?:[\s(\[{“‘/\-\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef"
-    r"""\U00020000-\U000323af]|\s["'$])\Z"""
+# No space follows an opening mark, or the letters and punctuation of a script that has none.
+_TAKES_NO_SPACE = regex.compile(
+    rf"""(?:[\s(\[{{“‘/\-\p{{Tibetan}}\u3000-\u303f・\uff00-\uffef]|{UNSPACED_ENDING}|\s["'$])\Z"""
 )
 
 
@@ -35,8 +36,11 @@ class Cloze(NamedTuple):
         return self._replace(prompt=self.prompt + self.target[:place], target=[self.target[place]])
 
 
-def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
-    """Tokenize a fact. If the subject would be just the first token, the token `start` is put before it."""
+def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None, limit: int | None = MAX_TOKENS) -> Cloze:
+    """Tokenize a fact. If the subject would be just the first token, the token `start` is put before it.
+
+    `limit` is for users' facts. Prompts that are made from one that has passed it need none.
+    """
     text = fact.prompt
     target = fact.target or ""
     if target and not target[0].isspace() and not _TAKES_NO_SPACE.search(text):
@@ -53,25 +57,17 @@ def encode(tokenizer: Tokenizer, fact: Fact, start: int | None = None) -> Cloze:
         target_ids = [alone.ids[index] for index in alone.span_at(1, len(alone.text))]
     if target and not target_ids:
         raise MinillmError(f"the tokenizer drops the target {target!r}")
+    if limit and (length := len(prompt.ids) + len(target_ids)) > limit:
+        raise MinillmError(f"{text[:40]!r}… has {length:,} tokens with its target, and the limit is {limit}")
     subject = prompt.span_at(len(fact.before), len(fact.before + fact.subject)) if fact.subject else range(0)
     if start is not None and subject == range(1):
         return Cloze([start, *prompt.ids], target_ids, range(1, 2), start_added=True)
     return Cloze(prompt.ids, target_ids, subject)
 
 
-def encode_checked(tokenizer: Tokenizer, fact: Fact, start: int) -> Cloze:
-    """Tokenize a user's fact, and refuse it if it is too long."""
-    cloze = encode(tokenizer, fact, start)
-    if (length := len(cloze.prompt) + len(cloze.target) - cloze.start_added) > MAX_TOKENS:
-        raise MinillmError(
-            f"{fact.prompt[:40]!r}… has {length:,} tokens with its target, and the limit is {MAX_TOKENS}"
-        )
-    return cloze
-
-
 def encode_whole(tokenizer: Tokenizer, facts: Sequence[Fact], start: int) -> list[Cloze]:
     """Tokenize facts, and refuse any that is too long or lacks a subject or a target."""
-    clozes = [encode_checked(tokenizer, fact, start) for fact in facts]
+    clozes = [encode(tokenizer, fact, start) for fact in facts]
     if not clozes or not all(cloze.target and cloze.subject for cloze in clozes):
         raise MinillmError("give one or more facts, each with a subject and a target")
     return clozes

@@ -30,9 +30,11 @@ def spell_prefixes(tokenizer: Tokenizer, ids: Tensor) -> list[str]:
 
 def contexts(tokenizer: Tokenizer, fact: Fact, prefixes: Sequence[str], start: int) -> list[Cloze]:
     """Tokenize the fact's bare prompt, and then the same prompt after each prefix."""
-    return [encode(tokenizer, replace(fact, before=prefix + fact.before), start) for prefix in ("", *prefixes)]
+    return [
+        encode(tokenizer, replace(fact, before=prefix + fact.before), start, limit=None) for prefix in ("", *prefixes)
+    ]
 
 
 def essence(tokenizer: Tokenizer, fact: Fact, start: int) -> Cloze:
     """Return the prompt "SUBJECT is a". ROME keeps its prediction unchanged, against what it calls essence drift."""
-    return encode(tokenizer, Fact("", fact.subject, " is a"), start)
+    return encode(tokenizer, Fact("", fact.subject, " is a"), start, limit=None)

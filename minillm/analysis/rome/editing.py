@@ -1,7 +1,7 @@
 """Editing facts: choosing the layers, keeping or rolling back each update, and scoring the result."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from minillm import __version__
-from minillm.analysis.facts import Cloze, Fact, Neighbour, encode_checked, encode_whole, read_facts
+from minillm.analysis.facts import Cloze, Fact, Neighbour, encode_whole, read_facts
 from minillm.analysis.facts.fact import SLOT
 from minillm.analysis.facts.heads import TOP_K, strongest, subject_weights
 from minillm.analysis.options.editing import EditArguments, EditFactsArguments, EditOptions, MakeEditArguments
@@ -20,7 +20,7 @@ from minillm.analysis.rome.editor import Editor
 from minillm.analysis.rome.edits import Applied, Edit, Update
 from minillm.analysis.rome.evaluation import Judged, averaged, judge, perplexity, score
 from minillm.analysis.rome.layers import try_layers
-from minillm.analysis.rome.probes import Probe, Reading, probes_of
+from minillm.analysis.rome.probes import Probe, Reading, check_lengths, probes_of
 from minillm.analysis.rome.settings import memit_layers, usual_layer
 from minillm.analysis.rome.subjects import Others, SubjectFinder
 from minillm.analysis.statistics import Interval
@@ -164,7 +164,6 @@ def edit_facts(model: Transformer, tokenizer: Tokenizer, options: EditFactsArgum
     The model is left as it was: apply the result's `edit`.
     """
     facts = read_facts(options.facts, "edit") if isinstance(options.facts, str | Path) else options.facts
-    facts = screened(facts, lambda fact: encode(tokenizer, fact))
     return _edit_and_score(Editor(model, tokenizer, options.only(EditOptions), sweep), facts)
 
 
@@ -189,13 +188,13 @@ def fact_of(options: EditArguments) -> Fact:
     )
 
 
-def _edit_and_score(editor: Editor, facts: list[Fact]) -> Editing:
+def _edit_and_score(editor: Editor, given: Sequence[Fact]) -> Editing:
+    facts = screened(given, partial(check_lengths, editor.tokenizer))
     model = editor.model
     settings = editor.settings
     if settings.method == "memit":
         facts = _without_clashes(facts)
     job = _Job(editor, facts)
-    job.check_prompts()
     described = settings.as_dict() | {"corpus": settings.corpus and Path(settings.corpus).name}
     digests = {"facts_sha256": digest_of(facts), "corpus_sha256": editor.statistics.corpus_digest}
     run = editor.sweep.begin(describe_run("edit", model, described | digests))
@@ -301,12 +300,6 @@ class _Job:
         measure = partial(perplexity, self.model, self.tokenizer)
         place = store.path_for("perplexity", self.editor.identity, __version__)
         return float(store.read_or_compute(place, lambda: torch.tensor(measure(), dtype=torch.float64, device="cpu")))
-
-    def check_prompts(self) -> None:
-        """Refuse a paraphrase, a neighbour or an original that is too long, before any work."""
-        for _, fact in (probe for each in self.facts for probe in probes_of(each)):
-            for answer in filter(None, (fact.target, fact.original)):
-                encode_checked(self.tokenizer, replace(fact, target=answer), self.editor.start)
 
     @cached_property
     def probes(self) -> list[list[Probe]]:

@@ -105,7 +105,7 @@ def _fluencies(model: Transformer, tokenizer: Tokenizer, facts: Sequence[Fact], 
     openings = [list(dict.fromkeys(fact.generation_prompts or [fact.prompt, *fact.paraphrases])) for fact in facts]
     for fact, own in zip(facts, openings, strict=True):
         for number, opening in enumerate(own):
-            ids = encode(tokenizer, fact.reworded(opening), start).prompt
+            ids = encode(tokenizer, fact.reworded(opening), start, limit=None).prompt
             runs.append((ids, max(FLUENCY_TOKENS - len(ids), 1), Sampling(top_k=5, seed=(seed + number) % 2**63)))
     prompts, limits, samplings = zip(*runs, strict=True)
     replies = generate_many(model, prompts, max_tokens=limits, sampling=samplings, end_ids=())

@@ -49,13 +49,21 @@ def probes_of(fact: Fact, others: Others | None = None) -> list[Probe]:
     return probes
 
 
+def check_lengths(tokenizer: Tokenizer, fact: Fact) -> None:
+    """Refuse a fact if any of its prompts is too long with its answer."""
+    probes = [*(probe.fact for probe in probes_of(fact)), *map(fact.reworded, fact.generation_prompts)]
+    for probe in probes:
+        for answer in filter(None, (probe.target, probe.original)):
+            encode(tokenizer, replace(probe, target=answer))
+
+
 def read(model: Transformer, tokenizer: Tokenizer, probes: Sequence[Probe]) -> list[Reading]:
     """Score each probe's target and original, and let the model continue its prompt."""
     start = start_id(model, tokenizer)
     facts = [probe.fact for probe in probes]
-    clozes = [encode(tokenizer, fact, start) for fact in facts]
+    clozes = [encode(tokenizer, fact, start, limit=None) for fact in facts]
     originals = {
-        number: encode(tokenizer, replace(fact, target=fact.original), start)
+        number: encode(tokenizer, replace(fact, target=fact.original), start, limit=None)
         for number, fact in enumerate(facts)
         if fact.original
     }

@@ -208,7 +208,6 @@ def _answer_ids(
         model.config.check_tokens(answer)
         return list(answer)
     ending = prompt[-CONTEXT_LENGTH:] if isinstance(prompt, str) else tokenizer.decode(prompt[-CONTEXT_LENGTH:])
-    model.config.check_characters(answer)
     return encode(tokenizer, Fact(ending, "", "", answer), None).target
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minillm.analysis.facts import Cloze, Fact, Likelihood, encode_checked, start_id
+from minillm.analysis.facts import Cloze, Fact, Likelihood, encode, start_id
 from minillm.analysis.facts.heads import TOP_K, strongest, subject_weights
 from minillm.analysis.options.tracing import TraceArguments, TraceOptions
 from minillm.analysis.results import Result, Rows, Run, describe_run
@@ -108,7 +108,7 @@ def trace(model: Transformer, tokenizer: Tokenizer, options: TraceArguments, swe
     """Find the layers and tokens that carry a fact: add noise to its subject, and restore one state at a time."""
     settings = options.only(TraceOptions)
     fact = Fact.of(options.prompt, options.subject, options.target)
-    whole = encode_checked(tokenizer, fact, start_id(model, tokenizer))
+    whole = encode(tokenizer, fact, start_id(model, tokenizer))
     inputs = {"prompt": fact.prompt, "subject": options.subject, "target": options.target}
     run = sweep.begin(describe_run("trace", model, inputs | settings.as_dict()))
     clean = record(model, whole.ids, sites=RECORDED, attention=True, top_k=TOP_K)
