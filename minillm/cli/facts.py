@@ -101,7 +101,7 @@ def edit(
     Example: minillm edit --prompt "{} is in the city of" --subject "The Eiffel Tower" --target Rome
     """
     from minillm.analysis import rome
-    from minillm.analysis.facts import read_facts
+    from minillm.analysis.facts import Fact, read_facts
     from minillm.analysis.rome.editing import fact_of
     from minillm.checkpoint.saving import check_target, config_json, save
 
@@ -111,7 +111,7 @@ def edit(
     if facts:
         if own_flags := _given(context, "original", "paraphrases", "neighbours"):
             raise MinillmError(f"`{own_flags[0]}` is for one fact: with --facts, give it as a column of the file")
-        given = read_facts(facts, "edit", limit)
+        given: list[Fact] = read_facts(facts, "edit", limit)
     else:
         arguments = EditArguments(
             *one,

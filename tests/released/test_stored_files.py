@@ -19,6 +19,8 @@ REPLIES = json.loads((STORED / "replies.json").read_text())
 RELATIVE, ABSOLUTE = 1e-3, 1e-5  # for float32 on any processor
 HEAD_SOURCES = ["results/detect", "results/detect/head_score.json", "results/detect/top_heads.json"]
 MAPS = ["rollout", "baseline", "all_heads", "retrieval_heads", "top_index", "top_weight", "head_mass", "rows"]
+# The edit has no original, so its "margin" was only a probability. Its reply starts with "x2", which is not the word x.
+EDIT_CHANGES = {"efficacy_margin", "efficacy_margin_before", "efficacy_margin_after", "exact_match_after"}
 
 
 def read(path):
@@ -27,7 +29,18 @@ def read(path):
     if path.suffix == ".jsonl":
         return [json.loads(line) for line in path.read_text().splitlines()]
     table = pd.read_csv(path, sep="\t", header=None) if path.suffix == ".tsv" else pd.read_csv(path)
+    if "measure" in table:  # An edit has more measures today, so they are found by name.
+        return {when: rows.set_index("measure").to_dict("index") for when, rows in table.groupby("when")}
     return table.to_dict("list")
+
+
+def without_edit_changes(stored, parent=None):
+    if isinstance(stored, list):
+        return list(map(without_edit_changes, stored))
+    if not isinstance(stored, dict):
+        return stored
+    kept = [key for key in stored if EDIT_CHANGES.isdisjoint([key, f"{key}_{parent}"])]
+    return {key: without_edit_changes(stored[key], key) for key in kept}
 
 
 def is_pinned(key):
@@ -55,7 +68,8 @@ def assert_folder_agrees(folder, name):
     paths = [path for path in (RESULTS / name).iterdir() if path.suffix in (".json", ".jsonl", ".csv", ".tsv")]
     assert {"run.json", "summary.json"} <= {path.name for path in paths}
     for path in paths:
-        assert_agrees(read(folder / path.name), read(path), path.name)
+        stored = without_edit_changes(read(path)) if name == "edit" else read(path)
+        assert_agrees(read(folder / path.name), stored, path.name)
 
 
 def reply(model, tokenizer):

@@ -122,7 +122,7 @@ class Editing(Result):
     def _fact_row(self, number: int) -> dict[str, Any]:
         fact = self.facts[number]
         attempt = self.attempts[number]
-        row = {"prompt": fact.prompt, "subject": fact.subject, "target": fact.target, "original": fact.original}
+        row: dict[str, Any] = {key: getattr(fact, key) for key in ("prompt", "subject", "target", "original")}
         row |= {"rolled_back": attempt.rolled_back, "perplexity": attempt.perplexity, **attempt.fit}
         for when, scores in self.scores.items():
             found = scores[number] | {"text": getattr(self, when)[number].readings[0].text}

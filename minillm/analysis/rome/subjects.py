@@ -121,7 +121,8 @@ class SubjectFinder:
 
     @cached_property
     def _norms(self) -> Tensor:
-        return self.model.token_embed.weight.detach().norm(dim=1).float().cpu().clamp(min=1e-12)
+        norms: Tensor = self.model.token_embed.weight.detach().norm(dim=1)
+        return norms.float().cpu().clamp(min=1e-12)
 
 
 def _style(word: str) -> tuple[str, bool]:
