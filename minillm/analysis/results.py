@@ -28,7 +28,16 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 # A command's number rises when a change of its rules changes what it finds. A run that has none is of version 1.
-METHOD_VERSIONS = {"detect": 2, "ablate": 2, "explain": 2, "trace": 2, "edit": 2, "position": 2, "dataset": 2, "patch": 2}
+METHOD_VERSIONS = {
+    "detect": 2,
+    "ablate": 2,
+    "explain": 2,
+    "trace": 2,
+    "edit": 2,
+    "position": 2,
+    "dataset": 2,
+    "patch": 2,
+}
 RESULTS = Path("results")  # where a run goes that is given no folder
 SUMMARY = "summary.json"
 TABLE_SUFFIXES = (".csv", ".jsonl")

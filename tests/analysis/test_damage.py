@@ -110,9 +110,12 @@ def test_neighbours_are_scored_by_their_own_answers_and_by_what_changed():
     assert score(probes_of(fact), before, before).locality == 100
 
 
-@pytest.mark.parametrize(("written", "is_match"), [("BFZ", True), ("BFZ;K", True), ("BFZK7", False)])
-def test_a_target_that_only_starts_a_longer_word_is_no_match(planted, written, is_match):
-    (got,) = read(*minillm.load(planted), [Probe("fact", Fact.of(f"a ({written} or (", "or", "BFZ"))])
+@pytest.mark.parametrize(
+    ("written", "target", "is_match"),
+    [("BFZ;K", "BFZ", True), ("BFZK7", "BFZ", False), ("18,250", "18", False), ("+K", "+", True)],
+)
+def test_a_target_that_only_starts_a_longer_word_is_no_match(planted, written, target, is_match):
+    (got,) = read(*minillm.load(planted), [Probe("fact", Fact.of(f"a ({written} or (", "or", target))])
     assert got.is_greedy
     assert got.starts_with_target == got.holds_target == is_match
 

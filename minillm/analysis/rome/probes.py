@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from minillm.analysis.answers import holds_answer
+from minillm.analysis.answers import is_right, is_usable
 from minillm.analysis.facts import Fact, encode, likelihoods, start_id
 from minillm.analysis.rome.subjects import Others
 from minillm.decoding import Sampling, generate_many
@@ -74,7 +74,7 @@ def read(model: Transformer, tokenizer: Tokenizer, probes: Sequence[Probe]) -> l
     replies = generate_many(model, prompts, max_tokens=limits, sampling=Sampling.greedy(), end_ids=())
 
     def says(tokens: list[int], target: str) -> bool:
-        return holds_answer(tokenizer.decode(tokens, mid_text=True), [target], whole_words=True)
+        return is_right(tokenizer.decode(tokens, mid_text=True), [target])
 
     readings = []
     for number, (fact, cloze, reply) in enumerate(zip(facts, clozes, replies, strict=True)):
@@ -85,6 +85,8 @@ def read(model: Transformer, tokenizer: Tokenizer, probes: Sequence[Probe]) -> l
         if original and originals[number].target != cloze.target:
             margin = math.exp(target.per_token) - math.exp(original.per_token)
         opening = reply.tokens[: len(cloze.target) + TOKENS_PAST_TARGET]
+        is_whole = says(opening, fact.target) or not is_usable(fact.target)  # A sign, such as "+", has no word to end.
+        starts_with_target = opening[: len(cloze.target)] == cloze.target and is_whole
         readings.append(
             Reading(
                 probability=target.probability,
@@ -92,8 +94,8 @@ def read(model: Transformer, tokenizer: Tokenizer, probes: Sequence[Probe]) -> l
                 margin=margin,
                 likeliest=original.likeliest if original else reply.tokens[:1],
                 text=tokenizer.decode(reply.tokens, mid_text=True),
-                starts_with_target=opening[: len(cloze.target)] == cloze.target and says(opening, fact.target),
-                holds_target=says(reply.tokens, fact.target),
+                starts_with_target=starts_with_target,
+                holds_target=starts_with_target or says(reply.tokens, fact.target),
             )
         )
     return readings
