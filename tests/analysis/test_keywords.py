@@ -25,7 +25,7 @@ from minillm.cli.app import app
 from minillm.cli.output import with_flag_names
 
 CALLS = [
-    *(retrieval.detect, retrieval.detect_labelled, retrieval.ablate, retrieval.compare),
+    *(retrieval.detect, retrieval.detect_labelled, retrieval.ablate),
     *(rollout.attend, rollout.explain, rollout.explain_questions),
     *(tracing.trace, tracing.trace_facts, rome.edit, rome.edit_facts, rome.make_edit),
     *(position.study, position.answer, position.rank, position.write_training_data, verify),
@@ -42,7 +42,7 @@ def test_a_call_shows_and_explains_every_keyword(call):
     parameters = inspect.signature(call).parameters
     assert not any(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in parameters.values())
     assert "options" not in parameters
-    assert "progress" in parameters or call is retrieval.compare
+    assert "progress" in parameters
     for name in parameters.keys() - {"model", "tokenizer"}:
         assert f"\n    {name}: " in call.__doc__
 
@@ -51,7 +51,7 @@ def test_a_call_shows_and_explains_every_keyword(call):
     ("call", "names"),
     [
         (retrieval.ablate, "model tokenizer heads"),
-        (retrieval.compare, "first second top"),
+        (retrieval.compare, "first second"),
         (tracing.trace, "model tokenizer prompt subject target"),
         (rome.edit, "model tokenizer prompt subject target"),
         (position.answer, "model tokenizer question documents method"),
