@@ -15,7 +15,7 @@ from minillm.checkpoint import layout
 from minillm.checkpoint.config import note_leftover_quantisation
 from minillm.checkpoint.contents import Contents, contents_of, tokenizer_named, tokenizer_of
 from minillm.checkpoint.extras import without_extras
-from minillm.checkpoint.families import FAMILIES
+from minillm.checkpoint.families import FAMILIES, Names
 from minillm.checkpoint.files import Readable, are_equal, place_on_disk
 from minillm.checkpoint.in_memory import is_a, tokenizer_files
 from minillm.checkpoint.merging import embedding_name, merge, share_kept
@@ -118,18 +118,12 @@ class _Checkpoint:
         config, self.stored = _base_weights(contents, origin)
         self.dtype = DTYPES.get(dtype) or _stored_dtype(self.stored)
         self.dtype_is_chosen = dtype != "auto"
-        self.model = _empty_model(config)
-        self.names = layout.match(self.model, self.stored, origin)
-        for key, view in layout.views(self.model, self.names).items():
-            if (shape := self.stored[key].shape) != view.shape:
-                raise MinillmError(
-                    f"{origin}: {key!r} has the shape {list(shape)}; its config needs {list(view.shape)}"
-                )
+        self.model, self.names = _matching_model(config, self.stored, origin)
         note_leftover_quantisation(JsonFields(self.source.config, self.source.config_origin))
 
         if contents.adapter:
             config, self.stored = merge(contents.adapter, config, self.stored)
-            self.model = _empty_model(config)
+            self.model, self.names = _matching_model(config, self.stored, self.source.name)
             self._keep_updates()
         self.model.source = self.source
         self.model.generation_defaults = contents.generation_defaults
@@ -175,6 +169,16 @@ class _Checkpoint:
 def _empty_model(config: Config) -> Transformer:
     with torch.device("meta"):
         return Transformer(config)
+
+
+def _matching_model(config: Config, stored: dict[str, Readable], origin: str) -> tuple[Transformer, Names]:
+    """Return an empty model that these tensors fill exactly, and the scheme of their names, or raise."""
+    model = _empty_model(config)
+    names = layout.match(model, stored, origin)
+    for key, view in layout.views(model, names).items():
+        if (shape := stored[key].shape) != view.shape:
+            raise MinillmError(f"{origin}: {key!r} has the shape {list(shape)}; its config needs {list(view.shape)}")
+    return model, names
 
 
 def _base_weights(contents: Contents, origin: str) -> tuple[Config, dict[str, Readable]]:

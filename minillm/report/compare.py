@@ -27,6 +27,7 @@ def draw(comparison: Comparison, report: Report) -> None:
     score = f"{names.pop()} score".capitalize() if len(names) == 1 and None not in names else "Score"
     report.values["differences"] = {name: in_short(values) for name, values in comparison.differences.items()}
     report.values["changes"] = []
+    report.values["mapped_heads"] = MAPPED_HEADS
     if comparison.heads:
         _draw_moves(comparison, report, score)
     if comparison.scores is not None and comparison.pairs:

@@ -158,6 +158,7 @@ def test_what_cannot_be_merged_is_refused_by_name(adapter, changes, message):
         (lambda old: {k.replace("layers.1", "layers.2"): t for k, t in old.items()}, "'layers.2.* does not have"),
         (lambda old: old | {"base_model.model.score.weight": torch.ones(2, 48)}, "'score.weight', which its base"),
         (lambda old: old | {"base_model.model.model.norm.weight": torch.ones(9)}, r"shape \[9\], and its base has"),
+        (lambda old: old | {"base_model.model.lm_head.weight": torch.ones(280, 48)}, r"needs \[272, 48\]"),
         (lambda old: {k: t.to(torch.int8) for k, t in old.items()}, "is quantised"),
     ],
 )
@@ -177,6 +178,14 @@ def test_tensors_that_have_no_place(adapter, change, message):
 def test_updates_that_have_no_place(folder, tmp_path, options, message):
     with pytest.raises(MinillmError, match=message):
         load_model(write_adapter(folder, tmp_path / "adapter", **options))
+
+
+def test_settings_of_an_old_release_from_a_windows_editor(adapter, original):
+    expected = fingerprint(load_model(adapter, device="cpu"))
+    options = {"peft_type": "LORA", "base_model_name_or_path": str(original("llama")), "r": 4, "lora_alpha": 6.0}
+    options |= {"target_modules": QV, "enable_lora": None, "merge_weights": False, "fan_in_fan_out": True}
+    (adapter / "adapter_config.json").write_text(json.dumps(options, indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert fingerprint(load_model(adapter, device="cpu")) == expected
 
 
 def test_a_pickled_adapter_is_not_opened(adapter):
