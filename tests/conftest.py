@@ -16,10 +16,10 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="session")
 def real_checkpoints():
-    """A folder of real configs and tokenizers without weights, one subfolder a model."""
-    if not (folder := os.environ.get("MINILLM_TEST_CHECKPOINTS")):
+    """Folders of real configs and tokenizers without weights, by the model's name."""
+    if not (roots := os.environ.get("MINILLM_TEST_CHECKPOINTS")):
         pytest.skip("MINILLM_TEST_CHECKPOINTS is not set")
-    return Path(folder)
+    return {folder.name: folder for root in roots.split(os.pathsep) for folder in sorted(Path(root).glob("*/"))}
 
 
 @pytest.fixture(scope="session")

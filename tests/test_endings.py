@@ -90,5 +90,5 @@ def test_no_stop_is_passed_where_none_can_fire(folder):
     [("Llama-3.2-1B-Instruct", "<|eot_id|>"), ("Phi-3.5-mini-instruct", "<|end|>"), ("zephyr-7b-beta", "</s>")],
 )
 def test_real_templates(real_checkpoints, name, marker):
-    settings = TokenizerSettings.read(real_checkpoints / name)
+    settings = TokenizerSettings.read(real_checkpoints[name])
     assert after_reply(settings.templates["default"], settings.named).startswith(marker)

@@ -43,7 +43,7 @@ LOGIT_LIMIT = 1e-3  # in float32
 ATTENTION_LIMIT = 1e-4  # in float32
 # Rounding grows with the logits. GPT-2's reach 330, where transformers' own two attentions differ by 1.5e-3.
 RELATIVE_LOGIT_LIMIT = 3e-5
-HALF_PRECISION_MARGIN = 2  # times transformers' own rounding error, which is itself a noisy number
+ROUNDING_MARGIN = 2  # times transformers' own rounding error, which is itself a noisy number
 STEPS = 16
 LOGIT_ROWS = 32
 SHORT = 48
@@ -120,6 +120,7 @@ def verify(options: VerifyArguments) -> Parity:
         raise MinillmError("verify compares an adapter with PEFT, which is not installed: pip install peft")
     precision = model.dtype
     place = _reference_device(model)
+    has_room_for_float64 = _has_room_for_float64(model)
     config = _config_for_transformers(model, options.rope_scaling is not None)
     lengths = _lengths(model.config, options.length)
     run = describe_run("verify", model, {"lengths": lengths, "seed": options.seed})
@@ -136,10 +137,18 @@ def verify(options: VerifyArguments) -> Parity:
             rounded = []
             if precision != torch.float32:
                 rounded = _run_theirs(transformers, source, config, precision, place, ours)
+            found = _all_model_checks(ours, exact, rounded)
+            if not rounded and has_room_for_float64 and not all(check.passed for check in found):
+                # float32 itself is too coarse for some models. Pythia-160M's attention scores pass 100,000.
+                log.info("Some checks miss their fixed limits, so both libraries are measured against float64.")
+                finer = _run_theirs(transformers, source, config, torch.float64, placement.CPU, ours)
+                again = [
+                    replace(check, measure=f"{check.measure}, against float64")
+                    for check in _all_model_checks(ours, finer, exact)
+                ]
+                found = [first if first.passed else second for first, second in zip(found, again, strict=True)]
         progress("Running minillm, then transformers", 2, 2)
-    for i, own in enumerate(ours):
-        checks += _model_checks(own, exact[i], rounded[i] if rounded else None)
-    return Parity(run, run["dtype"], transformers.__version__, checks)
+    return Parity(run, run["dtype"], transformers.__version__, checks + found)
 
 
 def _config_for_transformers(model: Transformer, is_rescaled: bool) -> dict[str, Any] | None:
@@ -198,6 +207,12 @@ def _reference_device(model: Transformer) -> torch.device:
     if honours_float32(model.device) and placement.plan(size, {model.device: memory.available(model.device) + held}):
         return model.device
     return placement.place(size, [torch.device("cpu")], "transformers' float32 copy")[0]
+
+
+def _has_room_for_float64(model: Transformer) -> bool:
+    size = [sum(each.numel() for each in model.parameters()) * torch.float64.itemsize]
+    held = sum(each.nbytes for each in model.parameters() if each.is_cpu)
+    return bool(placement.plan(size, {placement.CPU: memory.available(placement.CPU) + held}))
 
 
 @torch.no_grad()
@@ -263,6 +278,8 @@ def _run_theirs(
     runs: list[_Ours],
 ) -> list[_Theirs]:
     options = {"config": transformers.AutoConfig.for_model(**config)} if config else {}
+    if dtype == torch.float64:
+        options["experts_implementation"] = "eager"  # torch's grouped product has no float64.
     with torch.device("cpu"), full_precision(device):  # The yardstick must not follow torch's global settings either.
         model = transformers.AutoModelForCausalLM.from_pretrained(
             source.folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **options
@@ -309,8 +326,13 @@ def _follow(model: Any, cache: Any, ours: _Ours) -> _Theirs:
     return _Theirs(logits, torch.stack(attention), torch.stack(reply_logits))
 
 
+def _all_model_checks(ours: list[_Ours], exact: list[_Theirs], rounded: list[_Theirs]) -> list[ParityCheck]:
+    by_prompt = (_model_checks(own, exact[i], rounded[i] if rounded else None) for i, own in enumerate(ours))
+    return [check for checks in by_prompt for check in checks]
+
+
 def _model_checks(ours: _Ours, exact: _Theirs, rounded: _Theirs | None) -> list[ParityCheck]:
-    """Compare logits, attention and greedy tokens. In half precision, the limits follow transformers' own rounding."""
+    """Compare logits, attention and greedy tokens. Given `rounded`, the limits follow transformers' own rounding."""
     length = len(ours.prompt)
     checks = []
     for name, found, limit in (
@@ -321,10 +343,10 @@ def _model_checks(ours: _Ours, exact: _Theirs, rounded: _Theirs | None) -> list[
         if rounded is None:
             checks.append(ParityCheck(name, length, "largest difference", _largest(found - expected), limit))
         else:
-            limit = HALF_PRECISION_MARGIN * _rms(getattr(rounded, name) - expected)
+            limit = ROUNDING_MARGIN * _rms(getattr(rounded, name) - expected)
             checks.append(ParityCheck(name, length, "RMS difference", _rms(found - expected), limit))
 
-    slack = 0 if rounded is None else HALF_PRECISION_MARGIN * _largest(rounded.reply_logits - exact.reply_logits)
+    slack = 0 if rounded is None else ROUNDING_MARGIN * _largest(rounded.reply_logits - exact.reply_logits)
     behind = exact.reply_logits.amax(-1) - exact.reply_logits[range(STEPS), ours.reply]
     wrong = STEPS - int((behind <= slack).sum())
     measure = f"of {STEPS} that differ" if rounded is None else f"of {STEPS} beyond rounding"

@@ -9,7 +9,7 @@ from minillm.analysis.verify import verify
 from minillm.cli.app import main
 from minillm.model.rope import Rope
 from minillm.text import Tokenizer
-from tests.tiny import FAMILIES, write_checkpoint
+from tests.tiny import FAMILIES, edit_weights, write_checkpoint
 
 LIMIT = 160
 
@@ -72,6 +72,42 @@ def test_a_fault_at_long_positions_is_caught(folder, dtype, monkeypatch):
     )
     expected = {(name, LIMIT - 16) for name in ("logits", "attention", "greedy tokens")}
     assert failures(verify(folder, dtype, "cpu")) == expected
+
+
+@pytest.fixture
+def huge_scores(tmp_path):
+    """As in Pythia-160M, queries and keys share a large part, so that scores are huge and still close together."""
+
+    def with_offsets(tensors):
+        for name in filter(lambda name: name.endswith("query_key_value.bias"), tensors):
+            tensors[name].view(3, 3, 16)[:, :2, -1] = 600
+        for name in filter(lambda name: name.endswith("query_key_value.weight"), tensors):
+            tensors[name].view(3, 3, 16, -1)[:, :2, -1] = 0
+        return tensors
+
+    edit_weights(write_checkpoint(tmp_path, "gpt_neox", tokenizer=True), with_offsets)
+    return tmp_path
+
+
+def test_a_model_for_which_float32_is_too_coarse(huge_scores):
+    parity = verify(huge_scores, device="cpu", length=70)
+    assert not failures(parity)
+    assert {check.measure for check in parity.checks if check.name == "attention"} == {
+        "RMS difference, against float64"
+    }
+
+
+def test_a_small_fault_is_caught_in_such_a_model_too(huge_scores, monkeypatch):
+    cos_sin = Rope.cos_sin
+    monkeypatch.setattr(Rope, "cos_sin", lambda *arguments, **named: cos_sin(*arguments, **named) * 1.005)
+    assert {("logits", 70), ("attention", 70)} <= failures(verify(huge_scores, device="cpu", length=70))
+
+
+def test_a_fault_in_a_mixture_of_experts_is_a_mismatch(tmp_path, monkeypatch):
+    cos_sin = Rope.cos_sin
+    monkeypatch.setattr(Rope, "cos_sin", lambda *arguments, **named: cos_sin(*arguments, **named) * 1.001)
+    folder = write_checkpoint(tmp_path, "mixtral", tokenizer=True)
+    assert ("logits", 20) in failures(verify(folder, device="cpu", length=20))
 
 
 def test_nan_attention_is_caught(folder, monkeypatch):

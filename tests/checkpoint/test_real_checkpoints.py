@@ -1,6 +1,7 @@
 """Real configs and shard indexes, without their weights."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from minillm.model import Transformer
 
 @pytest.fixture(scope="module")
 def supported(real_checkpoints):
-    folders = [each for each in sorted(real_checkpoints.glob("*/")) if not each.name.startswith("refuse-")]
+    folders = [each for each in real_checkpoints.values() if not each.name.startswith("refuse-")]
     assert folders
     return folders
 
@@ -27,7 +28,7 @@ def empty_model(folder):
 
 
 def test_refusals(real_checkpoints):
-    folders = list(real_checkpoints.glob("refuse-*"))
+    folders = [folder for name, folder in real_checkpoints.items() if name.startswith("refuse-")]
     assert folders
     for folder in folders:
         # A quantization_config alone proves nothing, so such a folder is refused for its lack of weights.
@@ -41,14 +42,18 @@ def test_sizes_and_rope_tables_are_those_of_transformers(supported):
         model, config = empty_model(folder), transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             theirs = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        assert sum(each.numel() for each in model.parameters()) == theirs.num_parameters(), folder
+        config, decoder = config.get_text_config(), getattr(theirs.base_model, "language_model", theirs.base_model)
+        weights = {*decoder.parameters(), *theirs.get_output_embeddings().parameters()}
+        assert sum(each.numel() for each in model.parameters()) == sum(each.numel() for each in weights), folder
         assert model.config.context_limit == config.max_position_embeddings, folder
-        assert set(model.config.windows) == {getattr(config, "sliding_window", None)}, folder
+        window = getattr(config, "sliding_window", None)
+        types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        assert list(model.config.windows) == [window if each == "sliding_attention" else None for each in types], folder
 
-        rope = model.config.rope
-        for length in (100, model.config.context_limit):
-            positions = torch.linspace(0, length - 1, 50).long()
-            cos_and_sin = torch.cat(type(theirs.model.rotary_emb)(config)(torch.ones(1), positions[None]))
+        for layer, length in product(map(types.index, set(types)), (100, model.config.context_limit)):
+            rope, positions = model.config.rope_in(layer), torch.linspace(0, length - 1, 50).long()
+            layer_type = [types[layer]] if config.model_type == "gemma3_text" else []
+            cos_and_sin = torch.cat(type(decoder.rotary_emb)(config)(torch.ones(1), positions[None], *layer_type))
             expected = cos_and_sin.transpose(0, 1)[..., : rope.size // 2]
             torch.testing.assert_close(rope.cos_sin(positions, rope.table_for(length)), expected, atol=1e-6, rtol=0)
 
@@ -62,7 +67,7 @@ def test_real_configs_get_no_notice(supported, caplog):
 def test_configs_can_be_spelled_again(supported):
     for folder in supported:
         assert parse_config(config_as_json(read_config(folder))) == read_config(folder), folder
-        assert read_generation_defaults(folder)["eos_token_id"], folder
+        assert read_generation_defaults(folder)["eos_token_id"] is not None, folder
 
 
 def test_shard_indexes_map_onto_our_parameters(supported):
@@ -75,4 +80,8 @@ def test_shard_indexes_map_onto_our_parameters(supported):
         views = layout.views(model, layout.match(model, stored, folder.name))
         assert views.keys() == stored.keys()
         n_bytes = json.loads((folder / INDEX).read_text())["metadata"]["total_size"]
+        if any("vision_tower" in name for name in listed):  # The size counts what is not loaded, too.
+            with torch.device("meta"):
+                whole = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder))
+            n_bytes -= 2 * (whole.num_parameters() - whole.language_model.num_parameters())
         assert n_bytes == pytest.approx(2 * sum(view.numel() for view in views.values()), rel=1e-6), folder

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import minillm
+from minillm.analysis.verify import verify
 from tests.tiny import reference_model, reference_reply
 
 pytestmark = pytest.mark.hub
@@ -28,6 +29,10 @@ def test_float32(name):
     )
     reply = minillm.generate(model, ids, max_tokens=8, sampling=minillm.Sampling.greedy()).tokens
     assert ids + reply == reference_reply(reference, ids, 8).sequences[0].tolist()
+
+
+def test_pythia_passes_verify():
+    assert verify("EleutherAI/pythia-160m", device="cpu", length=100).passed
 
 
 def test_bfloat16_error_is_no_greater_than_transformers_own():

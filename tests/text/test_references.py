@@ -59,8 +59,8 @@ def assert_same(folder, reference_class):
         assert_same_chats(ours, reference, lambda text: reference.encode(text, add_special_tokens=False))
 
 
-def folders_with(root, name):
-    folders = [path.parent for path in sorted(root.glob(f"*/{name}"))]
+def folders_with(checkpoints, name):
+    folders = [folder for folder in checkpoints.values() if (folder / name).exists()]
     assert folders
     return folders
 
