@@ -66,11 +66,19 @@ def flops_per_second(dtype: torch.dtype) -> float:
 def prefill_seconds(model: Transformer, length: int) -> float:
     config = model.config
     weights = sum(parameter.numel() for parameter in model.layers.parameters())
-    attention = config.n_layers * config.n_heads * config.head_size * length
+    # Twice the mean number of keys that a query sees, as each takes two products.
+    keys = sum(seen * (2 - seen / length) for seen in _keys_seen(model, length))
+    attention = config.n_heads * config.head_size * keys
     return 2 * length * (weights + attention) / flops_per_second(model.dtype)
 
 
 def step_seconds(model: Transformer, depth: int) -> float:
     read = [*model.layers.parameters(), model.unembedding]
-    n_bytes = sum(parameter.nbytes for parameter in read) + depth * model.new_pool().slot_bytes
+    cached = sum(_keys_seen(model, depth)) * model.new_pool().slot_bytes // model.config.n_layers
+    n_bytes = sum(parameter.nbytes for parameter in read) + cached
     return n_bytes / bytes_per_second(n_bytes)
+
+
+def _keys_seen(model: Transformer, length: int) -> list[int]:
+    """How many keys the last of these tokens sees in each layer."""
+    return [min(window or length, length) for window in model.config.windows]

@@ -40,12 +40,26 @@ def _shape(
     }
 
 
+_GEMMA3 = {"sliding_window": 512, "rope_theta": 1e6}
+_UNTIED = {"tie_word_embeddings": False}
 SHAPES = {
     "Qwen2.5-0.5B-shape": _shape("qwen2", 151_936, 896, 4864, 24, 14, 2, 64),
     "Qwen3-0.6B-shape": _shape("qwen3", 151_936, 1024, 3072, 28, 16, 8, 128),
     "Llama-3.2-1B-shape": _shape("llama", 128_256, 2048, 8192, 16, 32, 8, 64),
     "Llama-3.1-8B-layers": _shape("llama", 16_384, 4096, 14_336, 4, 32, 8, 128),  # 4 GB in float32
     "Llama-3.1-8B-shape": _shape("llama", 128_256, 4096, 14_336, 32, 32, 8, 128),
+    "Gemma-2-2B-shape": _shape("gemma2", 256_000, 2304, 9216, 26, 8, 4, 256),
+    "Gemma-3-1B-shape": _shape("gemma3_text", 262_144, 1152, 6912, 26, 4, 1, 256) | _GEMMA3,
+    "Pythia-160M-shape": {
+        "model_type": "gpt_neox",
+        "vocab_size": 50_304,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "max_position_embeddings": 131_072,
+    },
+    "OLMo-2-1B-shape": _shape("olmo2", 100_352, 2048, 8192, 16, 16, 16, 128) | _UNTIED,
     "toy-shape": _shape("llama", 320, 64, 96, 2, 4, 2, 16),  # for trying the benchmarks themselves
 }
 

@@ -1,5 +1,6 @@
 """transformers and llama.cpp, each driven as cheaply as it allows."""
 
+import copy
 import json
 import re
 import subprocess
@@ -30,6 +31,7 @@ class Transformers:
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self.model.to(device)
+        self.usual_attention = self.model.config._attn_implementation  # eager for Gemma 2, whose cap SDPA lacks
         # Releases name the argument differently, and swallow the name that they do not know.
         self.cache_argument = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
 
@@ -69,9 +71,11 @@ class Transformers:
         stop: Callable[[list[int]], bool] = lambda reply: False,
         eager: bool = False,
     ) -> tuple[list[int], list[Tensor]]:
-        """Return the greedy reply and each step's [layer, head, k] strongest keys, and put the cache back."""
+        """Return the greedy reply and each step's [layer, head, k] strongest keys. The cache stays as it is."""
         reply: list[int] = []
-        strongest, length = [], cache.get_seq_length()
+        strongest = []
+        cache = copy.copy(cache)  # A windowed layer drops old keys, and so could not be cropped back.
+        cache.layers = list(map(copy.copy, cache.layers))
         if top_k or eager:
             self.model.set_attn_implementation("eager")
         while len(reply) < max_tokens and not (reply and (token in end_ids or stop(reply))):
@@ -79,8 +83,7 @@ class Transformers:
             reply.append(token := int(out.logits[0, -1].argmax()))
             if top_k:
                 strongest.append(torch.cat(out.attentions)[:, :, -1].topk(top_k).indices)
-        self.model.set_attn_implementation("sdpa")
-        cache.crop(length - cache.get_seq_length())
+        self.model.set_attn_implementation(self.usual_attention)
         return reply, strongest
 
 
