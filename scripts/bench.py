@@ -47,7 +47,8 @@ def _time_model(name: str, dtype: str, scratch: Path, options: argparse.Namespac
     peer = Transformers(folder, model.dtype)
     check_logits(model, peer, random_ids(300, model.config.vocab_size))
     if "runtime" in parts:
-        llama = options.llama_bench and LlamaCpp(options.llama_bench, model, scratch / "model.gguf")
+        has_llama = options.llama_bench and model.config.family in LlamaCpp.FAMILIES
+        llama = LlamaCpp(options.llama_bench, model, scratch / "model.gguf") if has_llama else None
         bench_runtime.against_peers(title, model, peer, llama, options.lengths, options.depths, options.rounds)
     if "drafts" in parts:
         bench_runtime.drafts(title, model, minillm.load_tokenizer(folder), options.rounds)

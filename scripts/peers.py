@@ -117,6 +117,8 @@ GGUF_NAMES = {
 class LlamaCpp:
     """`llama-bench` on the same weights in the same precision. It times random tokens, so it needs no vocabulary."""
 
+    FAMILIES = ("llama", "qwen2", "qwen3")  # whose GGUF files this can write
+
     def __init__(self, program: Path, model: Transformer, path: Path) -> None:
         import gguf
 

@@ -65,9 +65,8 @@ class Attention(nn.Module):
 
         keys, values = forward_pass.batch.pool.layer(layer)
         _, _, slots, cos_sins = forward_pass.batch.inputs[x.device]
-        q = forward_pass.hook(
-            "q", layer, kernels.rotate_and_store(qkv, cos_sins[self.rope_number], keys, values, slots)
-        )
+        q = kernels.rotate_and_store(qkv, cos_sins[self.rope_number], keys, values, slots)
+        q = forward_pass.hook("q", layer, q)
         if forward_pass.wants("k", layer):
             keys[:, slots] = forward_pass.hook("k", layer, keys[:, slots].transpose(0, 1)).transpose(0, 1)
         if forward_pass.wants("v", layer):
