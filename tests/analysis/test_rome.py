@@ -17,7 +17,7 @@ from minillm.analysis.rome.probes import probes_of, read
 from minillm.analysis.rome.value import Objective
 from minillm.analysis.sweep import Sweep
 from minillm.checkpoint import fingerprint
-from tests.tiny import PLAIN_BLOCKS, reference_model, write_checkpoint
+from tests.tiny import OTHER_BLOCKS, PLAIN_BLOCKS, reference_model, write_checkpoint
 
 FACT = "So {}", "Ada(", "x"  # A random model carries little from token to token, so the subject comes last.
 
@@ -47,13 +47,13 @@ def test_the_worked_example_and_memit_against_its_formula():
     torch.testing.assert_close(left @ right, (residuals.T @ keys @ (7 * moment + keys.T @ keys).inverse()).float())
 
 
-@pytest.mark.parametrize("family", [family for family in PLAIN_BLOCKS if family != "mixtral"])
+@pytest.mark.parametrize("family", [family for family in (*PLAIN_BLOCKS, *OTHER_BLOCKS) if family != "mixtral"])
 def test_the_loss_and_its_gradient_equal_transformers(tmp_path, family):
     folder = write_checkpoint(tmp_path, family, tokenizer=True)
     (model, tokenizer), reference, fact = minillm.load(folder), reference_model(folder), Fact.of("{} is", "Ada", "xy")
     clozes, plain = contexts(tokenizer, fact, ["So. ", "And then. "], 256), essence(tokenizer, fact, 256)
     delta = torch.randn(model.config.width, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    mlp, values = (reference.transformer.h if family == "gpt2" else reference.model.layers)[0].mlp, []
+    mlp, values = (reference.transformer.h if family == "gpt2" else reference.base_model.layers)[0].mlp, []
 
     def run(cloze, ids, change):
         at_subject = (torch.arange(len(ids)) == cloze.subject[-1])[:, None]
@@ -230,8 +230,10 @@ def test_every_layout_of_a_file_gives_the_same_fact(tmp_path):
 def test_what_cannot_work_is_refused(loaded, tmp_path):
     clash = [Fact.of(*FACT), Fact.of(*FACT[:2], "y")]
     (tmp_path / "junk").write_text("junk")
+    normed = write_checkpoint(tmp_path / "normed", "olmo2", tokenizer=True)
     for mistake, cause in [
         (lambda: rome.edit(*minillm.load(write_checkpoint(tmp_path, "mixtral", tokenizer=True)), *FACT), "experts"),
+        (lambda: rome.edit(*minillm.load(normed), *FACT, method="memit"), "normalises their outputs"),
         (lambda: rome.edit(*loaded, "{} is", "Ada", "x", layer=3), "is the last"),
         (lambda: rome.edit(*loaded, *FACT, layer=4), "from 0 to 3"),
         (lambda: rome.edit_facts(*loaded, clash, method="memit"), "cannot hold both"),

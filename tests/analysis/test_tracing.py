@@ -191,6 +191,13 @@ def test_a_real_model_has_a_late_site_and_a_head(prompt, subject, target, traced
     assert (23, 5) in [head[:2] for head in got.heads if head.confirmed]
 
 
+def test_noise_is_as_large_as_the_embeddings_that_it_is_added_to(tmp_path):
+    model, tokenizer = minillm.load(write_checkpoint(tmp_path, "gemma2", tokenizer=True))
+    cloze = encode(tokenizer, Fact.of(*FACT))
+    embedded = minillm.record(model, cloze.prompt, sites="embed")["embed", 0][cloze.subject]
+    assert embedding_std(model, [cloze]) == pytest.approx(float(embedded.std()), rel=1e-5)
+
+
 def test_windows_follow_the_published_code():
     assert windows("mlp", 48)[17] == range(12, 22)
     assert windows("attn", 12)[:2] == [range(1), range(2)]

@@ -46,6 +46,11 @@ class Editor:
     def __init__(self, model: Transformer, tokenizer: Tokenizer, settings: Settings, sweep: Sweep) -> None:
         if model.config.n_experts:
             raise MinillmError("ROME edits one MLP matrix, and a mixture of experts sends each token to other ones")
+        if model.config.norm_after and settings.method == "memit":
+            raise MinillmError(
+                "MEMIT adds to the residual stream through the MLPs, and this model normalises their outputs: "
+                'use `method="sequential"`'
+            )
         self.model = model
         self.tokenizer = tokenizer
         self.settings = settings

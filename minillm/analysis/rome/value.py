@@ -35,9 +35,15 @@ class Objective:
         subjects = [each.subject[-1] for each in (*contexts, essence)]
         n_read = [*(len(each.target) for each in contexts), 1]
         self.reruns = list(map(Rerun, records, subjects, n_read))
-        # [context, MLP width]
-        self.keys = torch.stack([record["mlp_act", layer][subject] for record, subject, _ in self.reruns[:-1]])
+        keys = torch.stack([record["mlp_act", layer][subject] for record, subject, _ in self.reruns])
+        self.keys = keys[:-1]  # [context, MLP width]
         self.state = records[0][site, layer][subjects[0]]
+        # Where a norm follows the MLP, as in Gemma and OLMo, the weights can change only the value that goes into it.
+        self.norm = model.get_submodule(f"layers.{layer}.mlp.out_norm") if model.config.norm_after else None
+        if self.norm:
+            with torch.no_grad():
+                self.values = model.get_submodule(f"layers.{layer}.mlp.down")(keys)
+            self.state = self.values[0]
         self.subjects = torch.tensor(subjects, device=self.state.device)
 
         self.unedited = model.logits(records[-1]["resid", -1][-1:])[0].log_softmax(-1)
@@ -47,10 +53,13 @@ class Objective:
         self.target_weights = self.unedited.new_tensor(weights)
 
     def __call__(self, delta: Tensor) -> Tensor:
-        def add_at_subject(x: Tensor, where: Where) -> Tensor:
-            return x + (where.positions == self.subjects[where.prompts])[:, None] * delta
+        shifts = self.norm(self.values + delta) - self.norm(self.values) if self.norm else None
 
-        # The MLP's output goes straight into the residual stream, so adding δ to either is the same.
+        def add_at_subject(x: Tensor, where: Where) -> Tensor:
+            shift = delta if shifts is None else shifts[where.prompts]
+            return x + (where.positions == self.subjects[where.prompts])[:, None] * shift
+
+        # The MLP's output goes straight into the residual stream, so adding to either is the same.
         (final,) = rerun_many(self.reruns, [Hook("resid", add_at_subject, self.layer)])
         predicted, essence = self.model.logits(final).log_softmax(-1).split([len(self.targets), 1])
         nll = -(predicted.gather(1, self.targets[:, None])[:, 0] * self.target_weights).sum()

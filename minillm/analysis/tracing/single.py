@@ -158,9 +158,9 @@ def _subject_heads(runs: Runs, may_confirm: bool, seed: int) -> list[SubjectHead
 
 
 def embedding_std(model: Transformer, clozes: Sequence[Cloze]) -> float:
-    """The standard deviation of the subjects' embeddings."""
+    """The standard deviation of the subjects' embeddings, as the first layer gets them: Gemma scales its table."""
     tokens = [cloze.prompt[index] for cloze in clozes for index in cloze.subject]
-    return float(model.token_embed.weight[tokens].float().std())
+    return float(model.token_embed.weight[tokens].float().std()) * model.token_embed.scale
 
 
 def draw_noise(model: Transformer, cloze: Cloze, settings: TraceOptions, std: float, number: int = 0) -> Tensor:
