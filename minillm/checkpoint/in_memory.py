@@ -105,8 +105,8 @@ class ModelInMemory:
     def _held(self, key: str, value: object) -> Held:
         if is_a(value, "DTensor"):
             raise MinillmError(f"{self.name} is sharded across processes ({key!r} is a DTensor): gather it first")
-        # A quantiser's own class of tensors may well claim a float dtype.
-        if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+        # A quantiser's tensor may claim a float dtype while it wraps others, which torch then has it list.
+        if not isinstance(value, Tensor) or hasattr(value, "__tensor_flatten__"):
             raise MinillmError(
                 f"{self.name} is quantised ({key!r} is a {type(value).__name__}); use the unquantised model"
             )

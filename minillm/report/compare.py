@@ -40,10 +40,11 @@ def _draw_moves(comparison: Comparison, report: Report, score: str) -> None:
     heads = comparison.heads[:MAPPED_HEADS]
     table = np.array([comparison.scores[:, layer, head].tolist() for layer, head in heads])  # [head, source]
     places = np.arange(len(comparison.labels))
+    gap = min(0.007 * len(places), 0.05)  # between the heads of one source, whose bars would otherwise overlap
 
     with report.figure("moves", 4.2) as axes:
         for number, (head, colour) in enumerate(zip(heads[:DRAWN_LINES], LINES, strict=False)):
-            x = places + 0.012 * len(places) ** 0.5 * (number - min(len(heads), DRAWN_LINES) / 2)  # Bars would overlap.
+            x = places + gap * (number - (min(len(heads), DRAWN_LINES) - 1) / 2)
             low, high = np.array([side.intervals.get(head, (np.nan, np.nan)) for side in comparison.sides]).T
             axes.plot(x, table[number], "o-", color=colour, label=head_name(*head), markersize=4)
             axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=1.5)

@@ -29,7 +29,7 @@ def unmerged(base, adapter, vocab_size=None):
     model = reference_model(base)
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    return peft.PeftModel.from_pretrained(model, adapter).eval()
+    return peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu").eval()
 
 
 def edit_options(adapter, **changes):

@@ -102,6 +102,16 @@ def test_dtype_and_rope_scaling(theirs, folder):
     assert digest(theirs.bfloat16()) == digest(folder, dtype="bfloat16")
 
 
+def test_a_peft_model_on_the_default_device(folder):
+    """On a machine with a card, the copy lies there and the original on the CPU, and then the other way round."""
+    theirs = tuned(folder, use_dora=True)
+    expected = digest(theirs)
+    copied = load_model(theirs)
+    assert fingerprint(copied) == expected
+    assert digest(theirs.to(copied.device)) == expected
+    assert {each.device for each in theirs.parameters()} == {copied.device}
+
+
 def test_wrappers(theirs, folder):
     expected = digest(folder)
     theirs.model.layers[0] = torch.compile(theirs.model.layers[0])
@@ -165,6 +175,9 @@ def test_two_active_adapters_and_a_changed_base(theirs):
 
 class Packed(torch.Tensor):
     """As the tensors of a quantiser, which claim a float dtype."""
+
+    def __tensor_flatten__(self):
+        return ["codes", "scales"], None
 
 
 @pytest.mark.parametrize(
