@@ -6,6 +6,7 @@ import minillm
 from minillm import MinillmError, Sampling, hooks
 from minillm.analysis.retrieval import HeadScores, Needle, ablate, compare, detect, head_scores, quick_heads
 from minillm.analysis.retrieval.ablation import mean_outputs
+from minillm.analysis.retrieval.judging import reply_options
 from minillm.analysis.sweep import Sweep
 from tests.analysis.planted import COPY_HEAD
 
