@@ -91,7 +91,7 @@ def test_the_log_probability_is_that_of_the_answers_tokens(talker):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-def test_uniform_attention_earns_no_label(talker):
+def test_uniform_attention_earns_no_label(talker, tmp_path):
     model, tokenizer = minillm.load(talker)
     with torch.no_grad():
         for layer in model.layers:
@@ -100,6 +100,7 @@ def test_uniform_attention_earns_no_label(talker):
     (check,) = found.checks
     assert check.metrics == pytest.approx(check.baseline, rel=1e-2)
     assert (found.published_label(check.metrics), found.label(check)) == ("consistent", "inconclusive")
+    assert "since uniform attention would be “consistent” too" in (found.save(tmp_path) / "report.html").read_text()
     assert found.label(check._replace(baseline=Metrics(0.01, 0.5, 1))) == "consistent"
     assert found.label(check._replace(metrics=Metrics(2, 0.5, 1))) == "suspect"
     assert found.label(check._replace(metrics=Metrics(2, 0.5, 1), baseline=Metrics(3, 0.1, 1))) == "inconclusive"
@@ -108,7 +109,7 @@ def test_uniform_attention_earns_no_label(talker):
 def test_what_is_too_long_is_refused_with_its_length_and_the_limit(talker):
     model, tokenizer = minillm.load(talker)
     limit = f"context holds {model.config.context_limit:,} tokens"
-    with pytest.raises(MinillmError, match=rf"takes 2,\d+ tokens and two replies of `max_tokens` 96, .*{limit}"):
+    with pytest.raises(MinillmError, match=rf"has 2,\d+ tokens, its two replies 48 each .*{limit}"):
         rollout.explain(model, tokenizer, "long " * 500)
     with pytest.raises(MinillmError, match=f"has 500,000 characters, .*{limit}"):
         rollout.explain(model, tokenizer, "long " * 100_000)

@@ -89,8 +89,8 @@ def build_items(
         check_choice("method", method, METHODS)
     if (settings.documents or 0) > context_limit / 4:
         raise MinillmError(f"{settings.documents:,} documents cannot fit this model's context of {context_limit:,}")
-    if max(settings.lengths or [0]) > context_limit:
-        raise MinillmError(f"`lengths` can be at most this model's context of {context_limit:,}")
+    if (longest := max(settings.lengths or [0])) > context_limit:
+        raise MinillmError(f"`lengths` can be at most this model's context of {context_limit:,}, not {longest:,}")
     source = ItemSource(settings, tokenizer, context_limit, Counter(), {})
     is_calibrated = any(method.startswith("calibrated") for method in settings.methods)
     items: list[Item] = []

@@ -252,7 +252,7 @@ def _refusal(model: Transformer, tokenizer: Tokenizer, question: Question, max_t
         return f"the prompt has {n_characters:,} characters, and {limit}"
     length = len(tokenizer.chat(frame, **TEMPLATE_VARIABLES).ids) + TURN_TOKENS
     if length + 2 * max_tokens > model.config.context_limit:
-        return f"the prompt takes {length:,} tokens and two replies of `max_tokens` {2 * max_tokens:,}, and {limit}"
+        return f"the prompt has {length:,} tokens, its two replies {max_tokens:,} each (`max_tokens`), and {limit}"
     shortest = min((len(tokenizer.prompt(x, start_token=False).ids) for x in question.answers), default=0)
     if shortest > max_tokens:
         return f"the right answer has {shortest:,} tokens, and `max_tokens` is {max_tokens:,}"
