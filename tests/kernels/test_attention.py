@@ -116,6 +116,7 @@ def test_a_cap_holds_from_tiny_scores_to_huge_ones(back_end, n_rows):
     torch.testing.assert_close(got.cpu().double(), 50 * (q[..., 0].cpu().double() / 100).tanh(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from Triton's interpreter
 def test_a_cap_lets_nan_through(back_end):
     q, keys, values = inputs(back_end, one_sequence(8, 8))
     q[5, 1, 0] = torch.nan

@@ -13,7 +13,7 @@ from minillm_kernels import MAX_TOP_K, FixedLayout, Layout, Segment, cuda
 from minillm_kernels.cuda import flash
 from minillm_kernels.cuda.plan import NO_WINDOW, Plan, Problem
 from minillm_kernels.cuda.tiling import Tiling
-from minillm_kernels.devices import card_of
+from minillm_kernels.devices import Card, card_of
 from tests.kernels.test_attention import check, inputs, one_sequence, tree
 
 pytestmark = pytest.mark.parametrize(("back_end", "dtype"), [("cuda", torch.float32)], indirect=True)
@@ -153,3 +153,12 @@ def test_a_captured_graph_follows_updates(back_end):
         fixed.update(one_sequence(n_keys, 1))
         graph.replay()
         torch.testing.assert_close(replayed, cuda.attention(q, keys, values, one_sequence(n_keys, 1), 0.25, None, 4))
+
+
+@pytest.mark.parametrize("head_size", [160, 256])
+def test_a_radeon_multiplies_a_wide_head_in_parts(back_end, monkeypatch, head_size):
+    tiling = Tiling.of(Card("gfx1100", 96), 1, head_size, torch.float32)
+    assert tiling.part
+    monkeypatch.setattr(Tiling, "of", lambda *_: tiling)
+    q, keys, values = inputs(back_end, tree(), 2, 1, head_size)
+    check(back_end, (4 * q).round() / 4, (4 * keys).round() / 4, values, tree(), 100, cap=3.0)

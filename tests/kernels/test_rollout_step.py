@@ -27,7 +27,7 @@ def test_windows(back_end, window):
     check(back_end, torch.rand(2, 150), n_heads=2, window=window)
 
 
-@pytest.mark.parametrize(("n_heads", "n_kv_heads", "head_size"), [(3, 3, 6), (5, 1, 40), (2, 2, 128)])
+@pytest.mark.parametrize(("n_heads", "n_kv_heads", "head_size"), [(3, 3, 6), (5, 1, 40), (2, 2, 128), (2, 1, 160)])
 def test_shapes_of_heads(back_end, n_heads, n_kv_heads, head_size):
     check(back_end, torch.rand(3, 53), n_heads, n_kv_heads, head_size)
 

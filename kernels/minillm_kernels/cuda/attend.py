@@ -41,6 +41,7 @@ def attend(
         LANES=tiling.lanes,
         BLOCK=tiling.block,
         KEPT=tiling.kept_for(top_k),
+        PART=tiling.part,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=255,  # With no limit given, ptxas aims lower and spills.

@@ -24,6 +24,7 @@ def attend_tile(
     split_output, split_sums, split_index, split_score,
     scale, cap, window, n_rows, group, n_slots, top_k,
     D: tl.constexpr, PADDED_D: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
+    PART: tl.constexpr,
 ):  # fmt: skip
     """One program for each [tile, split, KV head]. With several splits, it leaves the results to `merge_splits`."""
     split, n_splits = tl.program_id(1), tl.num_programs(1)
@@ -61,7 +62,11 @@ def attend_tile(
             if (start < first_clear) | (start + BLOCK > end_clear):
                 after_window = column[None, :] > last_unseen[:, None] - start
                 mask = tl.where(after_window & (column[None, :] <= last_seen[:, None] - start), 0.0, NO_SCORE)
-            scores = tl.dot(queries, tl.load(keys + block + within, present, 0.0).T, mask, input_precision="ieee")
+            if PART:
+                block_keys = keys + block + column * D
+                scores = scores_in_parts(q + query * D, real, block_keys, column < length - start, mask, D, PART)
+            else:
+                scores = tl.dot(queries, tl.load(keys + block + within, present, 0.0).T, mask, input_precision="ieee")
             if cap is not None:
                 scores = tl.where(scores == NO_SCORE, NO_SCORE, soft_cap(scores, cap))
             best = tl.max(scores, 1)
@@ -140,6 +145,17 @@ def merge_splits(
         front += (candidates == key[:, None]).to(tl.int64)
         tl.store(top_index + query * top_k + rank, key, real)
         tl.store(top_weight + query * top_k + rank, _relative(best, highest, scale) / divisor, real)
+
+
+@triton.jit
+def scores_in_parts(queries, has_query, keys, has_key, scores, D: tl.constexpr, PART: tl.constexpr):
+    """Add queries times keys to `scores`, given a pointer to each. Registers hold only PART dimensions at a time."""
+    for first in range(0, D, PART):
+        dim = first + tl.arange(0, PART)[None, :]
+        of_queries = tl.load(queries[:, None] + dim, has_query[:, None] & (dim < D), 0.0)
+        of_keys = tl.load(keys[:, None] + dim, has_key[:, None] & (dim < D), 0.0)
+        scores = tl.dot(of_queries, of_keys.T, scores, input_precision="ieee")
+    return scores
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from minillm_kernels.contract import unscaled_cap
-from minillm_kernels.cuda.flash import LOG2_E, soft_cap
+from minillm_kernels.cuda.flash import LOG2_E, scores_in_parts, soft_cap
 from minillm_kernels.cuda.launch import launch
 from minillm_kernels.cuda.tiling import uses_tensor_cores
 from minillm_kernels.devices import card_of
@@ -40,7 +40,7 @@ def rollout_step(
         *(float(scale), unscaled_cap(cap, scale)),
         *(min(window or n_rows, n_rows), n_vectors, n_rows, n_heads, n_heads // len(keys)),
         D=head_size,
-        PADDED_D=max(triton.next_power_of_2(head_size), 16),  # tl.dot needs 16
+        PART=64 if head_size > 128 else max(triton.next_power_of_2(head_size), 16),  # tl.dot needs 16
         KEYS=n_keys,
         QUERIES=16 if is_tight else 32,
         VECTORS=VECTORS,
@@ -55,9 +55,9 @@ def rollout_step(
 def rollout_keys(
     vectors, q, keys, log_sum_exp, result,
     scale, cap, window, n_vectors, n_rows, n_heads, group,
-    D: tl.constexpr, PADDED_D: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, VECTORS: tl.constexpr,
+    D: tl.constexpr, PART: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, VECTORS: tl.constexpr,
 ):  # fmt: skip
-    first_key, dim = tl.program_id(0) * KEYS, tl.arange(0, PADDED_D)[None, :]
+    first_key = tl.program_id(0) * KEYS
     key = first_key + tl.arange(0, KEYS)
     vector = (tl.program_id(1) * VECTORS + tl.arange(0, VECTORS))[:, None]
     sums = tl.zeros([VECTORS, KEYS], tl.float32)
@@ -68,9 +68,9 @@ def rollout_keys(
         for head in range(n_heads):
             query = row.to(tl.int64) * n_heads + head
             slot = (head // group) * n_rows.to(tl.int64) + key
-            queries = tl.load(q + query[:, None] * D + dim, real[:, None] & (dim < D), 0.0)
-            block = tl.load(keys + slot[:, None] * D + dim, (key < n_rows)[:, None] & (dim < D), 0.0)
-            scores = tl.dot(queries, block.T, input_precision="ieee")
+            scores = scores_in_parts(
+                q + query * D, real, keys + slot * D, key < n_rows, tl.zeros_like(weights), D, PART
+            )
             if cap is not None:
                 scores = soft_cap(scores, cap)
             logs = tl.fma(scores, scale, -tl.load(log_sum_exp + query, real, 0.0)[:, None])

@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
     stages: int
     programs_per_multiprocessor: int
     fewest_kept: int = 1  # the shortest list of best keys that a lane may keep
+    part: int = 0  # how many of a head's dimensions are multiplied at a time; 0 for all
 
     @classmethod
     def of(cls, card: Card, n_lanes: int, head_size: int, dtype: torch.dtype) -> "Tiling":
@@ -29,7 +30,7 @@ class Tiling(NamedTuple):
         if card.is_radeon:
             # Triton before 3.9 fails to compile for these cards if a list is narrower than a matrix instruction.
             if is_small or not uses_tensor_cores(card, dtype):
-                return cls(16, 16, 8, 1, 2, fewest_kept=16)
+                return cls(16, 16, 8, 1, 2, fewest_kept=16, part=64 if head_size > 128 else 0)
             return cls(64, 16, 4, 1, 2, fewest_kept=16)
         if not uses_tensor_cores(card, dtype):  # Plain multiplications need more registers.
             return cls(16, 16 if head_size > 128 else 32, 8, 2, 1) if is_small else cls(64, 16, 8, 2, 1)
