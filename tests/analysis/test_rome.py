@@ -66,7 +66,8 @@ def test_the_loss_and_its_gradient_equal_transformers(tmp_path, family):
     edited, unedited = (run(plain, plain.prompt, change)[plain.subject[-1]] for change in (delta, 0))
     settings = Settings()
     expected = nll + settings.kl_factor * (edited.exp() * (edited - unedited)).sum()
-    expected = expected + settings.weight_decay * delta.norm() / values[0].norm() ** 2
+    unit = values[0].square().mean().sqrt() if model.config.norm_after else 1
+    expected = expected + settings.weight_decay * (delta / unit).norm() / (values[0] / unit).norm() ** 2
     objective = Objective(model, clozes, plain, 0, "mlp_out", settings)
     got = objective(delta.to(objective.state.device)).cpu()
     torch.testing.assert_close(got, expected)

@@ -44,6 +44,8 @@ class Objective:
             with torch.no_grad():
                 self.values = model.get_submodule(f"layers.{layer}.mlp.down")(keys)
             self.state = self.values[0]
+        # The norm undoes any scale of that value, so steps and the penalty on δ are measured as the norm measures it.
+        self.unit = float(self.state.square().mean().sqrt()) if self.norm else 1.0
         self.subjects = torch.tensor(subjects, device=self.state.device)
 
         self.unedited = model.logits(records[-1]["resid", -1][-1:])[0].log_softmax(-1)
@@ -64,7 +66,7 @@ class Objective:
         predicted, essence = self.model.logits(final).log_softmax(-1).split([len(self.targets), 1])
         nll = -(predicted.gather(1, self.targets[:, None])[:, 0] * self.target_weights).sum()
         kl = (essence.exp() * (essence - self.unedited)).sum()
-        decay = delta.norm() / self.state.norm() ** 2
+        decay = self.unit * delta.norm() / self.state.norm() ** 2
         loss: Tensor = nll + self.settings.kl_factor * kl + self.settings.weight_decay * decay.to(nll.device)
         return loss
 
@@ -94,6 +96,6 @@ def search(objective: Objective, clamp: float) -> Search:
         mean = mean.lerp(gradient, 1 - BETAS[0])
         mean_square = mean_square.lerp(gradient**2, 1 - BETAS[1])
         deviation = (mean_square / (1 - BETAS[1] ** step)).sqrt() + EPSILON
-        delta = delta - settings.learning_rate * mean / (1 - BETAS[0] ** step) / deviation
+        delta = delta - settings.learning_rate * objective.unit * mean / (1 - BETAS[0] ** step) / deviation
         delta = delta * (longest / delta.norm()).clamp(max=1)
     return Search(delta, losses)
