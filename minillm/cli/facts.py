@@ -123,11 +123,12 @@ def edit(
         given = [fact_of(arguments)]
     if save_model:
         _check_apart(folder, save_model)
-    if save_model and len(given) > 1 and options.method == "rome":
-        if _given(context, "method"):
-            raise MinillmError('rome edits each fact alone, which leaves no one model to save: use `method="memit"`')
-        options = replace(options, method="memit")
+    needs_one_model = save_model and len(given) > 1 and options.method == "rome"
+    if needs_one_model and _given(context, "method"):
+        raise MinillmError("rome edits each fact alone, which leaves no one model to save: leave out --method")
     model, tokenizer = setup.load()
+    if needs_one_model:
+        options = replace(options, method="sequential" if model.config.norm_after else "memit")
     if save_model:
         check_target(model, save_model)
         config_json(model)  # It refuses a model that no checkpoint can describe.
@@ -240,4 +241,4 @@ def _print_edit(editing: "Editing") -> None:
     if editing.edit:
         print("\nThe folder's edit.safetensors loads with --edit.")
     elif not is_single and editing.run["settings"]["method"] == "rome":
-        print("\nEach fact was edited alone, so there is no edit file. --method memit puts all into one.")
+        print("\nEach fact was edited alone, so there is no edit file. --method memit or sequential puts all into one.")
