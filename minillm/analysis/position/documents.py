@@ -8,7 +8,7 @@ from minillm.analysis.position.tasks.qa import STYLE, case_of
 from minillm.analysis.questions import Document
 from minillm.analysis.retrieval import heads_for
 from minillm.analysis.sweep import Sweep, analysis_call
-from minillm.errors import check_choice
+from minillm.errors import MinillmError, check_choice
 from minillm.model import Transformer
 from minillm.text import Tokenizer
 
@@ -18,6 +18,8 @@ def answer(model: Transformer, tokenizer: Tokenizer, options: AnswerArguments, s
     """Answer a question from your own documents, plainly or with one of the remedies for position bias."""
     check_choice("method", options.method, METHODS)
     experiment = _experiment(model, tokenizer, options, sweep, options.temperature, options.max_tokens)
+    if refusal := experiment.refusal(options.method):
+        raise MinillmError(refusal)
     (prepared,) = METHODS[options.method](experiment)
     ((text, _),) = experiment.replies(options.method, [prepared.prompt])
     return text

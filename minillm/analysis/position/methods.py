@@ -17,6 +17,7 @@ from minillm.analysis.retrieval import HeadScores, quick_heads
 from minillm.analysis.sweep import Sweep
 from minillm.decoding import Generation, Sampling
 from minillm.endings import Ending
+from minillm.errors import MinillmError
 from minillm.model import Documents, DocumentsMode, Head, Transformer
 from minillm.text import Tokenizer
 
@@ -66,6 +67,23 @@ class Experiment:
     @cached_property
     def head_scores(self) -> list[Tensor]:
         return head_relevance(self.model, self.tokenizer, self.cases, self.heads, self.sweep)
+
+    def refusal(self, method: str) -> str | None:
+        """Say why a remedy cannot run, if a sliding window would hide documents from it. No model runs for this."""
+        config = self.model.config
+        if not any(config.windows) or method not in ("calibrated", "restart", "parallel"):
+            return None
+        if method == "calibrated":
+            prompts = [_rescaled(prompt, [1] * len(prompt.spans)) for prompt in self.query_aware]
+        else:
+            prompts = [each.prompt for each in METHODS[method](self)]
+        try:
+            for case, ids, *_, documents in prompts:
+                assert documents
+                documents.check(config, len(ids), min(len(ids) + case.style.max_tokens - 1, config.context_limit))
+        except MinillmError as error:
+            return str(error)
+        return None
 
     def replies(
         self,
@@ -142,10 +160,13 @@ def _calibrated(experiment: Experiment) -> list[Prepared]:
     prepared = []
     for prompt, found in zip(experiment.query_aware, experiment.calibrations, strict=True):
         shares = (found.relevance.double() / (experiment.temperature or 0.2 / len(prompt.ids))).softmax(0)
-        rescaled = prompt._replace(documents=Documents(prompt.spans, shares=shares.tolist()))
         entropy = {"entropy_of_shares": float(torch.special.entr(shares).sum())}
-        prepared.append(Prepared(rescaled, _recalls(prompt.case, found) | entropy))
+        prepared.append(Prepared(_rescaled(prompt, shares.tolist()), _recalls(prompt.case, found) | entropy))
     return prepared
+
+
+def _rescaled(prompt: CasePrompt, shares: Sequence[float]) -> CasePrompt:
+    return prompt._replace(documents=Documents(prompt.spans, shares=shares))
 
 
 def _calibrated_order(experiment: Experiment) -> list[Prepared]:

@@ -1,5 +1,6 @@
 """Running a task at every position, plainly and with each remedy."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,8 @@ from minillm.errors import MinillmError, check_choice
 from minillm.model import CHARACTERS_PER_TOKEN, Transformer
 from minillm.text import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 REMEDY_TOKENS = 64  # of wording, beside the question twice more
 HOPELESS_ITEMS = 20  # If the first so many generated items are all too long, no more are made.
 
@@ -40,13 +43,14 @@ def study(model: Transformer, tokenizer: Tokenizer, options: StudyArguments, swe
     scores = heads_for(model, options.heads)
     task = TASKS[settings.task]
     cases = [case for item in items for case in item.cases.values()]
+    experiment = Experiment(model, tokenizer, cases, scores, settings.temperature, sweep)
+    settings = replace(settings, methods=_possible(experiment, settings.methods, options.methods))
     described = settings.as_dict() | {
         "data": settings.data and Path(settings.data).name,
         "heads": scores and scores.top(N_HEADS),
     }
     digest = digest_of([[item.answers, *next(iter(item.cases.values()))[:3]] for item in items])
     run = sweep.begin(describe_run("position", model, described | {"items_sha256": digest}))
-    experiment = Experiment(model, tokenizer, cases, scores, settings.temperature, sweep)
     n_positions = len(items[0].cases)
 
     def judged(prepared: Sequence[Prepared], found: Sequence[tuple[str, Any]]) -> list[list[JudgedReply]]:
@@ -78,6 +82,19 @@ def study(model: Transformer, tokenizer: Tokenizer, options: StudyArguments, swe
         replies[method] = judged(prepared, experiment.replies(method.capitalize(), [each.prompt for each in prepared]))
     next_word = probes.next_word_accuracy(experiment, items, settings.seed) if task.next_word else {}
     return Study(run, task.title, items, skipped, replies, baselines, attention, next_word, prompts[0].text, input_file)
+
+
+def _possible(experiment: Experiment, methods: Sequence[str], named: Sequence[str]) -> list[str]:
+    """Return the remedies that can run on this model. One that cannot is an error if it was asked for by name."""
+    possible = []
+    for method in methods:
+        if not (refusal := experiment.refusal(method)):
+            possible.append(method)
+        elif method in named:
+            raise MinillmError(f'`methods="{method}"` cannot run, as {refusal}')
+        else:
+            logger.warning("The remedy %s is left out, as %s.", method, refusal)
+    return possible
 
 
 def build_items(
