@@ -30,7 +30,7 @@ def bootstrap(
     Observations with the same label in `clusters` are resampled together, unless all have the same one.
     """
     observed = np.asarray(values, dtype=np.float64)
-    means = resampled_means(observed, clusters, seed=seed)
+    means = _resampled_means(observed, clusters, seed=seed)
     limits = observed.min(0), observed.max(0)
     return _widened(observed.mean(0), means, _units(len(observed), clusters).max() + 1, limits, level)
 
@@ -48,7 +48,7 @@ def bootstrap_of(
     `limits` are the least and the most that the statistic can be. `clusters` are as in `bootstrap`.
     """
     observed = np.asarray(values, dtype=np.float64)
-    resampled = [statistic(means) for means in resampled_means(observed, clusters, seed=seed)]
+    resampled = [statistic(means) for means in _resampled_means(observed, clusters, seed=seed)]
     return _widened(statistic(observed.mean(0)), resampled, _units(len(observed), clusters).max() + 1, limits)
 
 
@@ -73,7 +73,7 @@ def auroc(values: ArrayLike, labels: ArrayLike, *, seed: int = 0) -> Interval | 
     return _widened(area(true, false), areas, min(true.size, false.size), (0, 1))
 
 
-def resampled_means(values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0) -> Floats:
+def _resampled_means(values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0) -> Floats:
     """The mean of each bootstrap resample, as [resample, ...]."""
     observed = np.asarray(values, dtype=np.float64)
     if not observed.size:
