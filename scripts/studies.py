@@ -54,6 +54,8 @@ def pointing(model: Transformer, tokenizer: Tokenizer) -> None:
         rows = torch.stack([recording.reply_rows(layer) for layer in range(model.config.n_layers)], 1)
         assert trial.focus
         end, needle = trial.focus.queries.start, trial.focus.keys
+        while tokenizer.decode(trial.prompt_ids[end - 1 : end]).isspace():  # The blank line is no part of the haystack.
+            end -= 1
         text = range(end - trial.length - len(needle), end)
         steps = [
             step for step, token in enumerate(reply) if token in trial.prompt_ids[trial.span.start : trial.span.stop]
