@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from minillm import MinillmError
 from minillm.checkpoint.config import config_as_json, parse_config, read_generation_defaults
-from minillm.checkpoint.families import FAMILIES
+from minillm.checkpoint.families import FAMILIES, TEXT_TOWERS
 from minillm.model import Transformer
 from minillm.model.rope import LinearRope, Llama3Rope, LongRope, YarnRope
 
@@ -177,7 +178,8 @@ def test_refusals(values, message):
         parse_config(values)
 
 
-ODD_VALUES = st.sampled_from([None, True, -1, 0, 1, 3, 10**400, 0.5, 1e300, "", "a\nb", [], [[]], {}, {"type": []}])
+ODD = [None, True, -1, 0, 1, 3, 10**400, 0.5, 1e300, "", "a\nb", [], [[]], {}, {"type": []}]
+ODD_VALUES = st.sampled_from(ODD)
 RICH = QWEN | {"use_sliding_window": True, "layer_types": None, "head_dim": 8, TRAINED: 9, "rope_theta": 9}
 YARN = {"type": "yarn", "factor": 2, "beta_fast": 9, "mscale": 1, "mscale_all_dim": 1, "truncate": True, TRAINED: 9}
 
@@ -229,6 +231,20 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 def test_both_spellings_of_a_familys_own_rope_keys(old):
     new = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_dict()
     assert parse_config(old) == parse_config(new) == parse_config(config_as_json(parse_config(old)))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gemma3", "gpt_neox", "olmo2"])
+def test_any_value_of_a_familys_own_keys_parses_or_is_refused(family):
+    name = TEXT_TOWERS.get(family, family)
+    keys = [*FAMILIES[name].read_keys, *FAMILIES[name].only_values, "model_type"]
+    changes = [{key: value} for key in keys for value in ODD]
+    changes += [{"rope_parameters": {"full_attention": value}} for value in ODD]
+    changes += [{"rope_scaling": LINEAR | {key: value}} for key in (*LINEAR, TRAINED) for value in ODD]
+    for change in changes:
+        values = SIZES | {"model_type": name, "num_attention_heads": 8} | change
+        with suppress(MinillmError):
+            config = parse_config(values if name == family else {"model_type": family, "text_config": values})
+            assert all(rope.frequencies(0).isfinite().all() for rope in config.ropes), change
 
 
 def test_gemma3s_length_counts_its_own_stretch():
