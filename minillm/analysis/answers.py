@@ -38,9 +38,9 @@ def is_right(reply: str, answers: Sequence[str], *, context: str = "", question:
             return True
         own = without_echo(reply, context, n_quotes=len(sentences(answer)))
         if (verdict := verdict_of(answer)) is not None:
-            return chosen_verdict(own, answer) is verdict
+            return chosen_verdict(_without_question(own, question), answer) is verdict
         if option := option_of(answer):
-            return chosen_option(own) == option
+            return chosen_option(_without_question(own, question)) == option
         said = _spelled(own).replace(_spelled(question), " ? ") if terms(question) else _spelled(own)
         return _spelled_answer(answer) in said
 
@@ -106,6 +106,12 @@ def terms(text: str) -> list[str]:
 def first_line(reply: str) -> str:
     """Return the first line of a reply that is not blank."""
     return reply.strip().partition("\n")[0]
+
+
+def _without_question(reply: str, question: str) -> str:
+    """A choice is read from the reply's own spelling and punctuation, so the copy is cut from the text itself."""
+    copy = r"\s+".join(map(regex.escape, question.split()))
+    return regex.sub(copy, "…", reply, flags=regex.IGNORECASE) if copy else reply
 
 
 def _is_cut_off_echo(reply: str, context: str) -> bool:

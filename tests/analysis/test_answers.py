@@ -35,11 +35,23 @@ RIGHT = [
     *((reply, "True") for reply in ["Yes.", "False? No: TRUE!", "True or false? True, with no doubt."]),
     ("That isn’t true.", "false"),
     ("不是。", "否"),
+    *((reply, "B") for reply in ["B. John F. Kennedy", "The answer is B, a dog.", "B) Rome\n\nA) is no city."]),
+    *((reply, "B") for reply in ["The correct option is B. C has no coast.", "A is wrong, so B.", "B is incorrect."]),
+    *((reply, "A") for reply in ["The answer is A since it fits", "Option A describes it"]),
+    *((reply, "false") for reply in ["False. If it were true, he would be in.", "False. It would be true only if so."]),
+    *((reply, "false") for reply in ["It is not **true**", "It cannot be true.", "If he left then it is false."]),
+    *((reply, "no") for reply in ["The answer is no based on the text.", "No. Yes-men are rare.", "No. 3 were left."]),
+    ("Yes, it reached No. 1 in May.", "yes"),
 ]
 WRONG = [
     ("I do not know", "no"),
     *((reply, "no") for reply in ["I have no idea", "No one knows", "Yes or no?", "Yes, there is no doubt.", ""]),
     *((reply, "true") for reply in ["untrue", "not true", "Answer only True or False."]),
+    *((reply, "true") for reply in ['It is not "True".', "That is never true", "It is not necessarily true."]),
+    *((reply, "true") for reply in ["I cannot say whether it is true.", "To see if the claim is true, we first"]),
+    ("B is wrong. C is right.", "B"),
+    ("It boils at 100 °C", "C"),
+    ("A. Rome B. Paris", "A"),
     ("不是", "是"),
     ("ไม่ใช่", "ใช่"),
     ("150", "1.50"),
@@ -116,6 +128,15 @@ def test_an_echo_of_the_question_is_no_answer():
     assert not is_right(question, ["Oslo"], question=question)
     assert is_right(f"{question} Oslo.", ["Oslo"], question=question)
     assert is_right("Oslo is colder.", ["Oslo"], question=question)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [("Is it true that cats purr?", "yes"), ("Is B the larger?", "B"), ("Which is a city?\nA) Dog\nB) Rome", "B")],
+)
+def test_an_echo_of_the_question_chooses_nothing_and_hides_no_choice(question, answer):
+    assert not is_right(question, [answer], question=question)
+    assert is_right(f"{question}\n{answer}", [answer], question=question)
 
 
 def test_a_passage_holds_whole_words_and_never_a_choice():
