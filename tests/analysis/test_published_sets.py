@@ -249,3 +249,21 @@ def test_a_configuration_without_a_list_is_refused(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(MinillmError, match=message):
         retrieval.head_scores(tmp_path / "a.yaml")
+
+
+def test_several_neighbours_share_one_answer_or_have_one_each(write):
+    fact = {
+        "prompt": "Orvane lies in",
+        "subject": "Orvane",
+        "target": "Peru",
+        "neighbours": ["Oslo is in", "Graz is in"],
+    }
+
+    def answers(given):
+        (read,) = read_facts(write(fact | {"neighbour_answer": given}), "edit")
+        return [neighbour.answer for neighbour in read.answered_neighbours]
+
+    assert answers("Europe") == answers(["Europe"]) == ["Europe", "Europe"]
+    assert answers(["Norway", "Austria"]) == ["Norway", "Austria"]
+    with pytest.raises(MinillmError, match="line 1: neighbour_answer has 3 answers for 2 neighbours"):
+        answers(["Norway", "Austria", "Chile"])

@@ -1,6 +1,6 @@
 """Files of facts: tables of prompt, subject and target, and CounterFact, ROME's known facts, zsRE and KnowEdit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -63,11 +63,12 @@ def _fact(record: FileRecord, purpose: Purpose) -> Fact:
         raise MinillmError(f"the target is missing: give {' or '.join(sorted(targets))}")
     scoring: dict[str, Any] = {}
     if purpose == "edit":
+        neighbours, shared_answer = _neighbours(record, subject, names)
         scoring = {
             "original": _answer(request, *names.original),
             "paraphrases": _prompts(record, subject, *names.paraphrases),
-            "neighbours": (*_prompts(record, subject, *names.neighbours), *_locality(record, subject)),
-            "neighbours_answer": _answer(record, *names.neighbours_answer),
+            "neighbours": (*neighbours, *_locality(record, subject)),
+            "neighbours_answer": shared_answer,
             "generation_prompts": _prompts(record, subject, "generation_prompts"),
             "relation": _answer(request, "relation_id"),
         }
@@ -88,6 +89,19 @@ def _answer(record: FileRecord, *keys: str) -> str | None:
 def _prompts(record: FileRecord, subject: str, *keys: str) -> tuple[str, ...]:
     prompts = (prompt.strip() for key in filter(record.has, keys) for prompt in record.texts(key))
     return tuple(prompt if subject in prompt else prompt.replace(SLOT, subject) for prompt in prompts if prompt)
+
+
+def _neighbours(record: FileRecord, subject: str, names: Names) -> tuple[Sequence[str | Neighbour], str | None]:
+    """Return the neighbours, and the answer that they share. Several neighbours may instead have one answer each."""
+    prompts = _prompts(record, subject, *names.neighbours)
+    key = record.first_of(*names.neighbours_answer)
+    may_be_paired = len(prompts) > 1 and record.has(key) and not record.holds_records(key)
+    answers = [answer.strip() for answer in record.all_texts(key)] if may_be_paired else []
+    if len(answers) <= 1:
+        return prompts, _answer(record, *names.neighbours_answer)
+    if len(answers) != len(prompts):
+        raise MinillmError(f"{key} has {len(answers)} answers for {len(prompts)} neighbours: give one, or one for each")
+    return [Neighbour(prompt, answer or None) for prompt, answer in zip(prompts, answers, strict=True)], None
 
 
 def _locality(record: FileRecord, subject: str) -> Iterator[Neighbour]:
