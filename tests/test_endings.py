@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import minillm
+from minillm.analysis.retrieval import Needle
+from minillm.analysis.retrieval.judging import reply_options
+from minillm.analysis.retrieval.prompts import CHINESE, ENGLISH
 from minillm.checkpoint import fingerprint
 from minillm.endings import Ending
 from minillm.text import Tokenizer
@@ -77,6 +80,24 @@ def test_a_marker_that_is_plain_text_ends_a_reply_too(folder):
     ids = tokenizer.encode("1 < 2<|end|>")
     assert [n for n in range(len(ids) + 1) if ending.keywords["stop"](ids[:n])] == [len(ids)]
     assert ending.text(ids) == ending.safe_prefix("1 < 2<|e") == "1 < 2"
+
+
+@pytest.mark.parametrize(
+    ("wording", "ending"),
+    [
+        (ENGLISH, "<|end|>"),
+        (ENGLISH, "\nQuestion:"),
+        (CHINESE, "\n问题："),
+        (ENGLISH._replace(format="{context}\nQ: {question}\nA:"), "\nQ:"),
+        (ENGLISH._replace(format="{context} Frage: {question}"), "\nFrage:"),
+    ],
+)
+def test_a_needle_trial_ends_at_such_a_marker_and_where_its_own_format_asks_again(folder, wording, ending):
+    change_json(folder / "tokenizer_config.json", chat_template=template("<|end|>\n"))
+    model, tokenizer = minillm.load(folder)
+    (stop,) = reply_options(model, tokenizer, [Needle("The code is 4812.", "Which code?", "4812")], wording)["stop"]
+    ids = tokenizer.encode(f"not\nknown{ending}")
+    assert [n for n in range(len(ids) + 1) if stop(ids[:n])] == [len(ids)]
 
 
 def test_no_stop_is_passed_where_none_can_fire(folder):

@@ -96,7 +96,7 @@ def test_the_papers_gate_counts_every_word(tokenizer):
     ],
 )
 def test_a_reply_ends_with_its_answer_and_not_at_a_line_break_in_mid_sentence(needle, reply, over):
-    assert is_over(needle, reply) is over
+    assert is_over(needle, reply, ["\nQuestion:"]) is over
 
 
 def test_a_mean_of_exactly_the_threshold_is_no_retrieval_head():

@@ -146,7 +146,7 @@ def ablate(model: Transformer, tokenizer: Tokenizer, options: AblateArguments, s
             masks = [each.heads for each in together] * (len(todo) if len(together) > 1 else 1)
             trials = [plan.trials[index] for index in todo for _ in together]
             hook = mask_heads_by_prompt(masks, mode, scope, means)
-            replies = _replies(model, tokenizer, trials, hook, plan.settings.max_tokens)
+            replies = _replies(model, tokenizer, trials, hook, plan)
             return ((todo[place], [each.tokens for each in own]) for place, own in in_groups(replies, len(together)))
 
         prompts = [trial.prompt_ids for trial in plan.trials]
@@ -185,15 +185,16 @@ def mean_outputs(
         sums[where.layer] += x.float().sum(0).cpu()
         counts[where.layer] += len(x)
 
-    list(_replies(model, tokenizer, others.trials, Hook("heads", add, scope=scope), plan.settings.max_tokens))
+    list(_replies(model, tokenizer, others.trials, Hook("heads", add, scope=scope), plan))
     return sums / counts
 
 
 def _replies(
-    model: Transformer, tokenizer: Tokenizer, trials: Sequence[Trial], hook: Hook, max_tokens: int
+    model: Transformer, tokenizer: Tokenizer, trials: Sequence[Trial], hook: Hook, plan: Plan
 ) -> Iterator[tuple[int, Generation]]:
-    options = reply_options(model, tokenizer, [trial.needle for trial in trials])
-    return generate_each(model, [trial.prompt_ids for trial in trials], hooks=hook, max_tokens=max_tokens, **options)
+    options = reply_options(model, tokenizer, [trial.needle for trial in trials], plan.wording)
+    prompts = [trial.prompt_ids for trial in trials]
+    return generate_each(model, prompts, hooks=hook, max_tokens=plan.settings.max_tokens, **options)
 
 
 def _conditions(model: Transformer, scores: HeadScores, top: int, n_controls: int, seed: int) -> list[Condition]:

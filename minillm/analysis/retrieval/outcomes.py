@@ -76,7 +76,7 @@ def run_trials(
         trials = [plan.trials[index] for index in todo]
         runs = [(trial.needle, *run) for trial in trials for run in runs_of(trial)]
         needles, prompts, limits, watches = zip(*runs, strict=True)
-        options = reply_options(model, tokenizer, needles)
+        options = reply_options(model, tokenizer, needles, plan.wording)
         replies = generate_each(model, prompts, max_tokens=limits, watch=watches, **options)
         for place, own in in_groups(replies, len(runs) // len(todo)):
             yield todo[place], measured(trials[place], *own)

@@ -33,6 +33,12 @@ class Wording(NamedTuple):
         """True if the question follows the haystack. Only then can it attend to the needle."""
         return QUESTION in self.format.partition(CONTEXT)[2]
 
+    @property
+    def question_cue(self) -> str:
+        """The words before the last question on its line, such as "Question:". It is empty if there are none."""
+        before = self.format.rpartition(QUESTION)[0].rpartition(CONTEXT)[2]
+        return before.rpartition("\n")[2].strip()
+
 
 # Nothing before the haystack varies, so that all trials share their first tokens.
 ENGLISH = Wording(
