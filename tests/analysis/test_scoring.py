@@ -3,6 +3,7 @@ import torch
 
 from minillm.analysis.retrieval import NEEDLES, Needle, judge
 from minillm.analysis.retrieval.judging import is_over
+from minillm.analysis.retrieval.outcomes import answering_attention
 from minillm.analysis.retrieval.ranking import Ranking, is_retrieving
 from minillm.analysis.retrieval.scoring import copied, filtered_sum
 
@@ -103,3 +104,10 @@ def test_a_mean_of_exactly_the_threshold_is_no_retrieval_head():
     scores = Ranking(torch.full((3, 1, 1), 0.1, dtype=torch.float64), [0, 1, 2]).scores
     assert not is_retrieving(float(scores))
     assert is_retrieving(0.1001)
+
+
+def test_attention_on_the_answer_is_taken_after_the_opening_words_of_a_reply_that_is_not_primed():
+    mass = torch.tensor([[0.0, 0.25], [0.0, 0.25], [1.0, 0.0], [0.5, 0.0], [0.0, 0.0]])[:, None]
+    assert answering_attention(mass, 2, is_primed=True).tolist() == [[0.0, 0.25]]
+    assert answering_attention(mass, 2, is_primed=False).tolist() == [[0.75, 0.0]]
+    assert answering_attention(mass[2:3], 2, is_primed=False).tolist() == [[1.0, 0.0]]

@@ -39,6 +39,18 @@ def commonest_replies(outcomes: Iterable[Outcome], count: int) -> list[Outcome]:
     return [last_with[reply] for reply, _ in Counter(reply for reply, _ in replies).most_common(count)]
 
 
+def answering_attention(mass: Tensor, n_steps: int, is_primed: bool) -> Tensor:
+    """Return the mean of `mass` [step, layer, head] over the `n_steps` in which the reply should write the answer.
+
+    Other steps are left out, or a wrong reply that rambles on would lower the mean by its length alone. A reply that
+    is not primed opens with words of its own, so its steps are those in which all heads together attend most.
+    """
+    if is_primed:
+        return mass[:n_steps].mean(0)
+    stretches = mass.unfold(0, min(n_steps, len(mass)), 1).mean(-1)
+    return stretches[stretches.sum((1, 2)).argmax()]
+
+
 def run_trials(
     model: Transformer,
     tokenizer: Tokenizer,
@@ -68,8 +80,9 @@ def run_trials(
         assert reply.attention
         evidence = Evidence(trial, reply.tokens, reply.attention, null.focus if null else None)
         values = {name: score.measure(evidence) for name, score in chosen.items()}
-        # Later steps are left out, or a wrong reply that rambles on would lower the mean by its length alone.
-        attention = reply.attention.mass["answer"][: len(trial.span)].mean(0) if needs_reply else None
+        attention = None
+        if needs_reply:
+            attention = answering_attention(reply.attention.mass["answer"], len(trial.span), plan.settings.prime)
         return [reply.tokens, values, copies_in(evidence) if "copy" in chosen else None, attention]
 
     def work(todo: list[int]) -> Iterator[tuple[int, Any]]:
