@@ -106,7 +106,8 @@ def _own_passages(record: FileRecord) -> list[Document]:
         if record.within:  # SQuAD's own file
             raise MinillmError(f"{record.within}question is on a paragraph without a context")
         return []
-    texts = [_filled(record, key)] if key in PASSAGE else filter(None, map(str.strip, record.texts(key)))
+    is_one = key in PASSAGE and not record.spells_list(key)
+    texts = [_filled(record, key)] if is_one else filter(None, map(str.strip, record.texts(key)))
     return [Document(text, _title(record)) for text in texts]
 
 

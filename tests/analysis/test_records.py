@@ -212,3 +212,16 @@ def test_reading_a_table_leaves_the_csv_module_as_it_was(tmp_path):
     limit = csv.field_size_limit()
     assert questions(tmp_path, "long.csv", f"{CSV}{'a' * 200_000},x") == [("a" * 200_000, ["x"])]
     assert csv.field_size_limit() == limit < 200_000
+
+
+def test_a_collection_that_pandas_saved_in_a_cell_is_never_one_text(tmp_path):
+    def read(answers, context):
+        (tmp_path / "saved.csv").write_text(f'question,answers,context\nQ,"{answers}","{context}"\n')
+        (question,) = read_questions(tmp_path / "saved.csv")
+        return question.answers, [passage.text for passage in question.gold]
+
+    assert read("('Oslo', 'Bergen')", "['One.', 'Two.']") == (["Oslo", "Bergen"], ["One.", "Two."])
+    assert read("('Til) Dawn", "['Tis so] he said.") == (["('Til) Dawn"], ["['Tis so] he said."])
+    for cell in ("{'Oslo', 'Bergen'}", "array(['Oslo', 'Bergen'], dtype=object)"):
+        with pytest.raises(MinillmError, match=r"line 2: answers is .* write it as a JSON list"):
+            read(cell, "One.")

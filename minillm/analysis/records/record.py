@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _OPENS_A_LIST = re.compile(r"""\s*\[\s*(['"]|\[\s*['"]|\{\s*['"])""")
+_OPENS_A_COLLECTION = re.compile(r"""\s*([({]\s*('[^']*'|"[^"]*")\s*,|array\(\[)""")  # a tuple, a set or an array
 _OPENS_AN_OBJECT = re.compile(r"""\s*\{\s*['"][^'"]*['"]\s*:""")
 
 
@@ -51,6 +52,11 @@ class FileRecord:
         if isinstance(value, str):
             return bool(_OPENS_AN_OBJECT.match(value.lstrip().removeprefix("[")))
         return isinstance(value[0] if isinstance(value, list) and value else value, JsonObject)
+
+    def spells_list(self, key: str) -> bool:
+        """True for a table's cell that is a list of quoted texts, as pandas saves one."""
+        cell = self.fields.get(key) or ""
+        return self.is_row and bool(_OPENS_A_LIST.match(cell)) and isinstance(parsed(cell), list)
 
     def text(self, key: str) -> str:
         return self._text(key, self._value(key))
@@ -115,11 +121,11 @@ class FileRecord:
 
     def _list_or_text(self, key: str, text: str) -> list[Any] | str:
         """Return the list that a text spells, or the text if it spells none. What may be either is refused."""
-        has_quoted_items = bool(_OPENS_A_LIST.match(text))
+        is_plural = key.endswith("s")
+        has_quoted_items = bool(_OPENS_A_LIST.match(text) or (is_plural and _OPENS_A_COLLECTION.match(text)))
         if not has_quoted_items and not (text.lstrip().startswith("[") and text.rstrip().endswith("]")):
             return text
         items = parsed(text)
-        is_plural = key.endswith("s")
         # JSON can write a list as such, so only a table has to spell one in a text.
         if isinstance(items, list) and (is_plural or (self.is_row and has_quoted_items)):
             return items
