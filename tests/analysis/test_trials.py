@@ -312,7 +312,8 @@ def test_a_format_and_a_system_message_go_into_the_chat_template(tokenizer):
         ("{context} {context} {question}", "must hold {context} once"),
         ("{context}", "{question} at least once"),
         ("{context} {question}</s>", "holds control tokens"),
-        ("absent.txt", "cannot read absent.txt"),
+        ("absent.txt", "neither a file nor a text"),
+        ("Read this. " * 50, "must hold {context} once"),
     ],
 )
 def test_an_unusable_format_is_refused(tokenizer, text, cause):

@@ -16,6 +16,7 @@ from minillm.text import Tokenizer
 NULL_QUESTION = "N/A"  # what attention is calibrated against
 CONTEXT = "{context}"
 QUESTION = "{question}"
+LONGEST_FILE_NAME = 255
 
 
 class Wording(NamedTuple):
@@ -83,7 +84,9 @@ def wording_for(tokenizer: Tokenizer, needles: Sequence[Needle], settings: Trial
 
 
 def _read_format(given: str | Path) -> str:
-    is_text = isinstance(given, str) and "{" in given
+    is_text = isinstance(given, str) and ("{" in given or len(given) > LONGEST_FILE_NAME)
+    if not is_text and not Path(given).expanduser().exists():
+        raise MinillmError(f"`prompt_format` is neither a file nor a text with {CONTEXT} and {QUESTION}: {given!s:.60}")
     text = str(given).replace("\\n", "\n") if is_text else read_text(Path(given).expanduser())
     if text.count(CONTEXT) != 1 or QUESTION not in text:
         raise MinillmError(f"`prompt_format` must hold {CONTEXT} once, and {QUESTION} at least once")
