@@ -23,16 +23,25 @@ class Interval(NamedTuple):
 
 
 def bootstrap(
-    values: ArrayLike, clusters: Sequence[Hashable] | None = None, *, seed: int = 0, level: float = LEVEL
+    values: ArrayLike,
+    clusters: Sequence[Hashable] | None = None,
+    *,
+    seed: int = 0,
+    level: float = LEVEL,
+    limits: tuple[float, float] | None = None,
 ) -> Interval:
     """The mean of `values` [observation, ...], with its interval. For a paired test, pass the differences.
 
     Observations with the same label in `clusters` are resampled together, unless all have the same one.
+    One observation says nothing of the spread, so its interval is `limits`: the least and the most that a value can be.
     """
     observed = np.asarray(values, dtype=np.float64)
+    if limits and len(observed) == 1:
+        only = observed[0]
+        return Interval(only, np.zeros_like(only) + limits[0], np.zeros_like(only) + limits[1])
     means = _resampled_means(observed, clusters, seed=seed)
-    limits = observed.min(0), observed.max(0)
-    return _widened(observed.mean(0), means, _units(len(observed), clusters).max() + 1, limits, level)
+    extremes = observed.min(0), observed.max(0)
+    return _widened(observed.mean(0), means, _units(len(observed), clusters).max() + 1, extremes, level)
 
 
 def bootstrap_of(

@@ -154,7 +154,7 @@ def test_replies_and_scores_equal_a_replay_in_transformers():
 
     for outcome in outcomes:
         prompt, span, reply = outcome.trial.prompt_ids, outcome.trial.span, outcome.verdict.reply_ids
-        assert tokenizer.decode(prompt[span.start : span.stop]) == " " + outcome.trial.needle.answer
+        assert tokenizer.decode(prompt[span.start : span.stop]).removeprefix(" ") == outcome.trial.needle.answer
         replay = reference(torch.tensor([prompt + reply[:-1]]), output_attentions=True, logits_to_keep=len(reply))
         assert replay.logits[0].argmax(-1).tolist() == reply
 
@@ -172,3 +172,12 @@ def test_replies_and_scores_equal_a_replay_in_transformers():
             for head, keys in enumerate(weights[0, :, len(prompt) - 1 :].argmax(-1).tolist()):
                 copies = {key for key, token in zip(keys, reply, strict=True) if key in span and prompt[key] == token}
                 assert outcome.scores["copy"][0, layer, head] == pytest.approx(len(copies) / len(span), abs=1e-12)
+
+
+def test_one_passed_trial_gives_no_narrow_interval(planted):
+    needles = [Needle("the code is #BFZK7.", "what is it?", "BFZK7")]
+    options = {"needles": needles, "haystack": planted / "haystack.txt", "max_length": 64, "lengths": 1}
+    detection = detect(*minillm.load(planted), **options)
+    assert detection.ranking[0][:5] == (*COPY_HEAD, 1, 0, 1)
+    assert detection.pass_rates[0].percent == (100, 0, 100)
+    assert json.loads(json.dumps(detection.summary()))["needle_attention"]["passed"]["low"] == 0

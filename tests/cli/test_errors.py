@@ -70,7 +70,7 @@ def test_a_broken_checkpoint(message, command, healthy, tmp_path, error_of):
         (["chat", "--prompt", "word " * 10**6], "5,000,000 characters cannot fit"),
         (["attend", "--prompt", "word " * 10**6], "5,000,000 characters cannot fit"),
         (["attend", "--max-tokens", "513"], "from 1 to 512"),
-        (["explain", "--prompt", "word " * 10], "must fit"),
+        (["explain", "--prompt", "word " * 10], "context holds 128 tokens"),
         (["detect", "--lengths", "1000"], "from 1 to 128"),
         (["detect", "--scores", "best"], "no score 'best'"),
         (["ablate", "--top", "7"], "from 1 to 6"),

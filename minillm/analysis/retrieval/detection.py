@@ -165,6 +165,8 @@ class Detection(Result):
 @analysis_call(DetectArguments)
 def detect(model: Transformer, tokenizer: Tokenizer, options: DetectArguments, sweep: Sweep) -> Detection:
     """Hide facts in long texts, ask for them, and rank the heads by how they attend to the fact meanwhile."""
+    for name in () if options.scores is None else options.scores or [""]:
+        check_choice("score", name, SCORES)
     plan = build_trials(tokenizer, model.config.context_limit, options.only(TrialOptions))
     scores = _chosen_scores(options.scores, plan)
     run = sweep.begin(describe_run("detect", model, {**plan.describe(), "scores": scores}, template=plan.template))
@@ -177,8 +179,6 @@ def detect(model: Transformer, tokenizer: Tokenizer, options: DetectArguments, s
 def _chosen_scores(asked: Sequence[str] | None, plan: Plan) -> list[str]:
     if asked is None:
         return [name for name in SCORES if name != "query" or plan.wording.asks_last]
-    for name in asked or [""]:
-        check_choice("score", name, SCORES)
     if "query" in asked and not plan.wording.asks_last:
         raise MinillmError("the query score needs a {question} after the {context} in `prompt_format`")
     return list(dict.fromkeys(asked))
@@ -216,5 +216,6 @@ def rank(plan: Plan, outcomes: list[Outcome]) -> dict[str, Ranking]:
         units = needles if len(set(needles)) > 1 else range(len(counted))
         clusters = [unit for unit, each in zip(units, counted, strict=True) for _ in range(len(each.scores[name]))]
         if counted:
-            rankings[name] = Ranking(torch.cat([each.scores[name] for each in counted]), clusters, plan.settings.seed)
+            values = torch.cat([each.scores[name] for each in counted])
+            rankings[name] = Ranking(values, clusters, plan.settings.seed, SCORES[name].limits)
     return rankings

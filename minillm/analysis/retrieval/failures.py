@@ -36,7 +36,8 @@ def pass_rates(outcomes: Sequence[Outcome], seed: int) -> list[PassRate]:
             by_length[outcome.trial.length].append(outcome)
     rates = []
     for length, own in sorted(by_length.items()):
-        percent = bootstrap([100 * each.passed for each in own], [each.trial.needle for each in own], seed=seed)
+        needles = [each.trial.needle for each in own]
+        percent = bootstrap([100 * each.passed for each in own], needles, seed=seed, limits=(0, 100))
         rates.append(PassRate(length, len(own), sum(each.passed for each in own), percent))
     return rates
 
@@ -49,6 +50,7 @@ def needle_attention(outcomes: Sequence[Outcome], heads: Sequence[Head], seed: i
         weights = np.array([[each.attention[head] for head in heads] for each in own if each.attention is not None])
         if weights.size:
             needles = [each.trial.needle for each in own]
-            by_head = bootstrap(weights, needles, seed=seed)
-            found[name] = NeedleAttention(len(own), by_head, bootstrap(weights.mean(1), needles, seed=seed))
+            by_head = bootstrap(weights, needles, seed=seed, limits=(0, 1))
+            mean = bootstrap(weights.mean(1), needles, seed=seed, limits=(0, 1))
+            found[name] = NeedleAttention(len(own), by_head, mean)
     return found

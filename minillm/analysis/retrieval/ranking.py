@@ -37,6 +37,7 @@ class Ranking:
     values: Tensor  # [observation, layer, head]
     clusters: list[int]  # Observations of one cluster, such as a needle, are not independent.
     seed: int = 0
+    limits: tuple[float, float] | None = None  # of a value, where it has any
 
     @cached_property
     def scores(self) -> Tensor:
@@ -45,7 +46,7 @@ class Ranking:
 
     @cached_property
     def interval(self) -> Interval:
-        return bootstrap(self.values.numpy(), self.clusters, seed=self.seed)
+        return bootstrap(self.values.numpy(), self.clusters, seed=self.seed, limits=self.limits)
 
     @cached_property
     def by_head(self) -> dict[tuple[int, int], RankedHead]:

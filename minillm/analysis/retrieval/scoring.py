@@ -26,6 +26,7 @@ class ScoringMethod(NamedTuple):
     watch: Callable[[Trial], dict[str, Any]]  # the arguments of the Watch that it needs
     measure: Callable[[Evidence], Tensor]  # [observation, layer, head]; a head's score is the mean of all trials'
     needs_reply: bool  # If so, only trials that pass count.
+    limits: tuple[float, float] | None = None  # the least and the most that an observation can be
 
 
 def copied(prompt_ids: Sequence[int], span: range, reply_ids: Sequence[int], strongest: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ def _query_focused_mass(evidence: Evidence) -> Tensor:
 
 SCORES = {
     "copy": ScoringMethod(
-        "Copy score", lambda trial: {"top_k": 1}, lambda e: copies_in(e).double().mean(-1)[None], True
+        "Copy score", lambda trial: {"top_k": 1}, lambda e: copies_in(e).double().mean(-1)[None], True, (0, 1)
     ),
     "logit": ScoringMethod(
         "Logit contribution",
@@ -86,5 +87,7 @@ SCORES = {
         _logit_contribution,
         True,
     ),
-    "query": ScoringMethod("Query-focused mass", lambda trial: {"focus": trial.focus}, _query_focused_mass, False),
+    "query": ScoringMethod(
+        "Query-focused mass", lambda trial: {"focus": trial.focus}, _query_focused_mass, False, (-1, 1)
+    ),
 }
